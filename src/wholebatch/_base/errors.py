@@ -1,0 +1,22 @@
+"""The one public error type."""
+
+
+class WholebatchError(RuntimeError):
+    """A call that wholebatch refuses. The message gives the layer, the values and the remedy."""
+
+
+class BadValue(WholebatchError, ValueError):
+    """A bad argument or input, which stock PyTorch would report as a `ValueError`."""
+
+
+WholebatchError.__module__ = "wholebatch"
+
+
+def name(path: str | None) -> str:
+    """How a message refers to the layer at `path`."""
+    return f"layer {path!r}" if path else "the BatchNorm layer"
+
+
+def require_positive(value: object, what: str) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise BadValue(f"{what} must be an int of 1 or more, not {value!r}.")

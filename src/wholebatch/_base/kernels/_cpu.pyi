@@ -1,0 +1,21 @@
+def instruction_sets() -> tuple[str, ...]: ...
+def run(
+    kernel: int,
+    launch: int,
+    threads: int,
+    dtype: int,
+    n: int,
+    c: int,
+    s: int,
+    x: int,
+    dy: int,
+    out: int,
+    weight: int,
+    bias: int,
+    moments: int,
+    sum_dy: int,
+    sum_dy_xhat: int,
+    reduce: bool,
+    eps: float,
+    /,
+) -> None: ...

@@ -1,0 +1,194 @@
+// The inner loops. With d = x - shift, forward and backward are the same two steps:
+//
+//             reduce            map
+//   forward   Σd,  Σd·d         y  = d·slope + offset
+//   backward  Σdy, Σdy·d        dx = (d·slope + dy - offset)·gain
+//
+// Sums run in float for a few dozen terms a lane, then move to double.
+
+struct Sums { double first = 0, second = 0; };
+
+template <class V>
+struct Affine { V shift, slope, offset, gain; };
+
+template <class T, bool Backward>
+struct Activations {
+  const T* x;
+  const T* dy;
+  T* out;
+
+  vf gradient(i64 at) const { return Backward ? load(dy + at) : vf{}; }
+  vf gradient(i64 at, i64 count) const { return Backward ? load_some(dy + at, count) : vf{}; }
+
+  // Asks for the input at `at`, which may lie past the end.
+  void fetch(i64 at) const {
+    __builtin_prefetch((const void*)(std::uintptr_t(x) + at * sizeof(T)), 0, 2);
+    if (Backward) __builtin_prefetch((const void*)(std::uintptr_t(dy) + at * sizeof(T)), 0, 2);
+  }
+
+  static void add(vf d, vf g, vf& first, vf& second) {
+    vf term = Backward ? g : d;
+    first += term;
+    second += term * d;
+  }
+
+  static vf apply(vf value, vf g, const Affine<vf>& f) {
+    vf d = value - f.shift;
+    return Backward ? (d * f.slope + (g - f.offset)) * f.gain : d * f.slope + f.offset;
+  }
+};
+
+// Channels whose values lie in runs (planes) of at least W. A unit of work is a plane, or a segment of a long one.
+template <class T, bool Backward>
+struct Planes {
+  static constexpr i64 kSegment = 1024, kLine = 64 / sizeof(T);
+  const Activations<T, Backward> data;
+  const i64 n, c, s;
+  const i64 segments = std::max<i64>(1, s / kSegment);
+
+  i64 units() const { return n * segments; }
+
+  template <class Visit>
+  __attribute__((always_inline)) void each(i64 channel, i64 begin, i64 end, Visit visit) const {
+    i64 sample = begin ? begin / segments : 0, segment = begin - sample * segments;
+    for (i64 unit = begin; unit < end; ++unit) {
+      bool last = segment + 1 == segments;
+      visit((sample * c + channel) * s + segment * kSegment, last ? s - segment * kSegment : kSegment);
+      sample += last;
+      segment = last ? 0 : segment + 1;
+    }
+  }
+
+  // A value near the channel's mean, and equal to it if the channel is constant.
+  float guess(i64 channel) const {
+    vf origin = splat(load(data.x + channel * s)[0]), sum{};
+    for (i64 i = 0; i < 4; ++i) sum += load(data.x + (n * i / 4 * c + channel) * s + (s - W) * (2 * i + 1) / 8) - origin;
+    return origin[0] + float(total(sum)) / (4 * W);
+  }
+
+  Sums reduce(i64 channel, i64 begin, i64 end, float centre) const {
+    const auto a = data;
+    const vf shift = splat(centre);
+    Sums sums;
+    vf first[4] = {}, second[4] = {};
+    i64 held = 0;
+    auto flush = [&]() __attribute__((always_inline)) {
+      sums.first += total((first[0] + first[1]) + (first[2] + first[3]));
+      sums.second += total((second[0] + second[1]) + (second[2] + second[3]));
+      for (int k = 0; k < 4; ++k) first[k] = second[k] = vf{};
+      held = 0;
+    };
+    each(channel, begin, end, [&](i64 at, i64 length) __attribute__((always_inline)) {
+      const i64 stop = at + length;
+      for (; at + 4 * W <= stop; at += 4 * W)
+        for (int k = 0; k < 4; ++k) a.add(load(a.x + at + k * W) - shift, a.gradient(at + k * W), first[k], second[k]);
+      for (int k = 0; k < 3; ++k)
+        if (at + W <= stop) {
+          a.add(load(a.x + at) - shift, a.gradient(at), first[k], second[k]);
+          at += W;
+        }
+      if (at < stop) {  // the tail: the run's last vector, less the lanes already counted
+        vu keep = last_lanes(stop - at);
+        a.add((vf)((vu)(load(a.x + stop - W) - shift) & keep), (vf)((vu)a.gradient(stop - W) & keep), first[3], second[3]);
+      }
+      if ((held += length) >= kSegment) flush();
+    });
+    if (held) flush();
+    return sums;
+  }
+
+  // Meanwhile it fetches the input that lies `ahead`, so that reading memory overlaps writing it.
+  void map(i64 channel, i64 begin, i64 end, Affine<float> scalar, i64 ahead) const {
+    const auto a = data;
+    const Affine<vf> f{splat(scalar.shift), splat(scalar.slope), splat(scalar.offset), splat(scalar.gain)};
+    each(channel, begin, end, [&](i64 at, i64 length) __attribute__((always_inline)) {
+      const i64 last = at + length - W;  // the tail overlaps the vector before it
+      for (; at + kLine <= last; at += kLine) {
+        a.fetch(at + ahead);
+        for (i64 k = at, i = 0; i < kLine / W; ++i, k += W) store(a.out + k, a.apply(load(a.x + k), a.gradient(k), f));
+      }
+      a.fetch(at + ahead);
+      for (; at < last; at += W) store(a.out + at, a.apply(load(a.x + at), a.gradient(at), f));
+      store(a.out + last, a.apply(load(a.x + last), a.gradient(last), f));
+    });
+  }
+};
+
+// A matrix whose columns each belong to one channel. Per-column arrays are padded to whole vectors: a row's last
+// vector runs on into the next row, and its spare lanes are ignored or overwritten. Only near `end` is it cut short.
+template <class T, bool Backward>
+struct Rows {
+  static constexpr i64 kBlock = 64;
+  const Activations<T, Backward> data;
+  const i64 rows, columns;
+  const i64 width = padded(columns);
+
+  // Where the rows stop that can be read in whole vectors without passing row `end`.
+  i64 roomy(i64 end) const { return end - (width - 1) / columns; }
+
+  vf load_before(i64 at, i64 stop) const { return at + W <= stop ? load(data.x + at) : load_some(data.x + at, stop - at); }
+
+  void guess(float* centre) const {
+    constexpr int kSamples = 16;
+    i64 start[kSamples];  // golden-ratio steps, which do not fall on the same pixel of every image
+    for (int i = 0; i < kSamples; ++i) start[i] = i64(double(i * 40503 % 65536) / 65536 * rows) * columns;
+    for (i64 j = 0; j < columns; j += W) {
+      vf origin = load_before(j, rows * columns), sum{};
+      for (int i = 1; i < kSamples; ++i) sum += load_before(start[i] + j, rows * columns) - origin;
+      store(centre + j, origin + sum * (1.0f / kSamples));
+    }
+  }
+
+  template <int Count>
+  __attribute__((always_inline)) void add_rows(i64 row, const float* shift, float* first, float* second) const {
+    const auto a = data;
+    const i64 step = columns, ahead = row * step + std::max<i64>(Count * step, 2048 / sizeof(T));
+    for (i64 j = 0; j < step; j += W) {
+      // Reading several rows at once hides from the processor that the whole is sequential.
+      for (i64 k = 0; k < Count * W; k += 64 / sizeof(T)) a.fetch(ahead + Count * j + k);
+      vf centre = load(shift + j), f{}, s{};
+      for (i64 k = 0, at = row * step + j; k < Count; ++k, at += step) a.add(load(a.x + at) - centre, a.gradient(at), f, s);
+      store(first + j, load(first + j) + f);
+      store(second + j, load(second + j) + s);
+    }
+  }
+
+  // `sums` and `scratch` each hold two padded rows; `scratch` is zero before and after.
+  void reduce(i64 begin, i64 end, const float* shift, double* sums, float* scratch) const {
+    float *first = scratch, *second = scratch + width;
+    for (i64 row = begin; row < end;) {
+      const i64 stop = std::min(row + kBlock, end), whole = std::min(stop, roomy(rows));
+      for (; row + 4 <= whole; row += 4) add_rows<4>(row, shift, first, second);
+      for (; row < whole; ++row) add_rows<1>(row, shift, first, second);
+      for (; row < stop; ++row)
+        for (i64 j = 0; j < columns; j += W) {
+          i64 at = row * columns + j, count = std::min<i64>(W, columns - j);
+          vf f = load(first + j), s = load(second + j);
+          data.add(load_some(data.x + at, count) - load(shift + j), data.gradient(at, count), f, s);
+          store(first + j, f);
+          store(second + j, s);
+        }
+      for (i64 j = 0, both = 2 * width; j < both; ++j) {
+        sums[j] += scratch[j];
+        scratch[j] = 0;
+      }
+    }
+  }
+
+  void map(i64 begin, i64 end, Affine<const float*> f) const {
+    const auto a = data;
+    const i64 step = columns, whole = roomy(end);
+    auto column = [f](i64 j) __attribute__((always_inline)) {
+      return Affine<vf>{load(f.shift + j), load(f.slope + j), load(f.offset + j), load(f.gain + j)};
+    };
+    i64 row = begin;
+    for (; row < whole; ++row)
+      for (i64 j = 0, at = row * step; j < step; j += W, at += W)
+        store(a.out + at, a.apply(load(a.x + at), a.gradient(at), column(j)));
+    for (; row < end; ++row)
+      for (i64 j = 0, at = row * step; j < step; j += W, at += W) {
+        i64 count = std::min<i64>(W, step - j);
+        store_some(a.out + at, a.apply(load_some(a.x + at, count), a.gradient(at, count), column(j)), count);
+      }
+  }
+};

@@ -1,0 +1,88 @@
+// The Python binding. It trusts its pointers: native.py checks every tensor first.
+#define Py_LIMITED_API 0x030A0000
+#include <Python.h>
+
+#include <new>
+
+#include "call.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+namespace wholebatch {
+namespace {
+
+struct Kernel {
+  const char* name;
+  void (*run)(const Call&);
+};
+
+// The kernels that this processor can run, best first.
+std::vector<Kernel> usable() {
+  std::vector<Kernel> found;
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  unsigned a, b, c = 0, d;
+  __get_cpuid(1, &a, &b, &c, &d);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (c & bit_F16C)) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+      found.push_back({"avx512", run_avx512});
+    found.push_back({"avx2", run_avx2});
+  }
+#endif
+  found.push_back({"baseline", run_baseline});
+  return found;
+}
+
+const std::vector<Kernel> kernels = usable();
+
+PyObject* instruction_sets(PyObject*, PyObject*) {
+  PyObject* names = PyTuple_New(kernels.size());
+  for (size_t i = 0; names && i < kernels.size(); ++i) {
+    PyObject* name = PyUnicode_FromString(kernels[i].name);
+    if (!name || PyTuple_SetItem(names, i, name) < 0) Py_CLEAR(names);
+  }
+  return names;
+}
+
+PyObject* run(PyObject*, PyObject* args) {
+  int kernel, dtype, reduce, threads;
+  long long n, c, s;
+  unsigned long long launch, x, dy, out, weight, bias, moments, sum_dy, sum_dy_xhat;
+  double eps;
+  if (!PyArg_ParseTuple(args, "iKiiLLLKKKKKKKKpd", &kernel, &launch, &threads, &dtype, &n, &c, &s, &x, &dy, &out,
+                        &weight, &bias, &moments, &sum_dy, &sum_dy_xhat, &reduce, &eps))
+    return nullptr;
+  if (size_t(kernel) >= kernels.size() || dtype < kFloat32 || dtype > kFloat16 || n < 1 || c < 1 || s < 1 ||
+      threads < 1 || !x || !moments || (dy && !(sum_dy && sum_dy_xhat))) {
+    PyErr_SetString(PyExc_ValueError, "the native kernel was given an empty or incomplete call");
+    return nullptr;
+  }
+  const Call call{Dtype(dtype), n, c, s, (const void*)x, (const void*)dy, (void*)out, (const float*)weight,
+                  (const float*)bias, (double*)moments, (float*)sum_dy, (float*)sum_dy_xhat, bool(reduce), eps,
+                  threads, (Launch)launch};
+  bool fitted = true;
+  Py_BEGIN_ALLOW_THREADS
+  try {
+    kernels[kernel].run(call);
+  } catch (const std::bad_alloc&) {
+    fitted = false;
+  }
+  Py_END_ALLOW_THREADS
+  return fitted ? Py_BuildValue("") : PyErr_NoMemory();
+}
+
+PyMethodDef methods[] = {
+    {"instruction_sets", instruction_sets, METH_NOARGS, "The instruction sets that this processor has, best first."},
+    {"run", run, METH_VARARGS, "Runs one or two passes over raw memory."},
+    {nullptr, nullptr, 0, nullptr},
+};
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_cpu", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+}  // namespace wholebatch
+
+PyMODINIT_FUNC PyInit__cpu() { return PyModule_Create(&wholebatch::definition); }

@@ -1,0 +1,53 @@
+// Vectors of float, loaded from and stored to each activation type. The including file defines W (the lanes), the
+// vector types vf and vu, and four conversions: widen, narrow, load_half and store_half.
+
+struct BFloat16 { std::uint16_t bits; };
+struct Float16 { std::uint16_t bits; };
+
+inline vf splat(float value) { return value - vf{}; }
+
+inline vf load(const float* p) {
+  vf v;
+  std::memcpy(&v, p, sizeof v);
+  return v;
+}
+inline vf load(const BFloat16* p) { return (vf)(widen(p) << 16); }
+inline vf load(const Float16* p) { return load_half(p); }
+
+inline void store(float* p, vf v) { std::memcpy(p, &v, sizeof v); }
+inline void store(Float16* p, vf v) { store_half(p, v); }
+// Rounds to nearest even. That would turn a NaN with a full payload into zero, so coefficients go through `plain`;
+// the other NaNs come from bfloat16 input or from the processor, and have nothing in their low half.
+inline void store(BFloat16* p, vf v) {
+  vu bits = (vu)v;
+  narrow(p, (bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
+}
+inline float plain(double value) { return value == value ? float(value) : NAN; }
+
+template <class T>
+inline vf load_some(const T* p, i64 count) {
+  T lanes[W] = {};
+  std::memcpy(lanes, p, count * sizeof(T));
+  return load(lanes);
+}
+
+template <class T>
+inline void store_some(T* p, vf v, i64 count) {
+  T lanes[W];
+  store(lanes, v);
+  std::memcpy(p, lanes, count * sizeof(T));
+}
+
+// All bits set in the last `count` lanes.
+inline vu last_lanes(i64 count) {
+  static constexpr float lane[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return (vu)(load(lane) >= splat(float(W - count)));
+}
+
+inline double total(vf v) {
+  double quarter[4] = {v[0], v[1], v[2], v[3]};
+  for (int i = 4; i < W; ++i) quarter[i % 4] += v[i];
+  return (quarter[0] + quarter[2]) + (quarter[1] + quarter[3]);
+}
+
+inline i64 padded(i64 count) { return (count + W - 1) / W * W; }

@@ -1,0 +1,67 @@
+"""The passes in fused ATen operators: any device, and nothing read back to the host."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from wholebatch._base import torch_internals
+from wholebatch._base.moments import biased_variance, count_of, working_dtype
+
+
+def per_channel(values: Tensor, x: Tensor) -> Tensor:
+    """Shapes (C,) values to broadcast against `x`."""
+    return values.view(-1, *[1] * (x.dim() - 2))
+
+
+def _blank_moments(x: Tensor) -> Tensor:
+    """Moments with the count alone filled in. Stock kernels fill the other rows, taking them for running statistics."""
+    width = x.shape[1]
+    blank = x.new_zeros((3, width + -width % 4), dtype=working_dtype(x))  # cuDNN wants each row on 16 bytes
+    moments = blank[:, :width] if width % 4 else blank
+    with torch_internals.bookkeeping():  # selective checkpointing refuses a cached tensor whose version has risen
+        moments[0].fill_(count_of(x))
+    return moments
+
+
+def batch_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
+    """Stock BatchNorm (cuDNN on CUDA) with stock's autograd. With momentum 1 it leaves its moments behind, for free."""
+    if torch.compiler.is_compiling() or torch_internals.is_transforming():
+        # Writes through views do not survive tracing.
+        count, mean, variance = (x.new_full(x.shape[1:2], v, dtype=working_dtype(x)) for v in (count_of(x), 0, 0))
+        y = F.batch_norm(x, mean, variance, weight, bias, True, 1.0, eps)
+        return y, torch.stack((count, mean, variance)).detach()
+    moments = _blank_moments(x)
+    return F.batch_norm(x, moments[1], moments[2], weight, bias, True, 1.0, eps), moments
+
+
+def moments(x: Tensor) -> Tensor:
+    result = _blank_moments(x)
+    if count_of(x) > 1:
+        torch.batch_norm_update_stats(x, result[1], result[2], 1.0)
+    elif count_of(x) == 1:
+        result[1] = x.flatten()
+    return result
+
+
+def normalise(x: Tensor, moments: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    dtype = working_dtype(x)
+    return F.batch_norm(x, moments[1].to(dtype), biased_variance(moments).to(dtype), weight, bias, False, 0.0, eps)
+
+
+def gradient_sums(dy: Tensor, x: Tensor, moments: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    dtype = working_dtype(x)
+    if not x.numel():
+        return x.new_zeros(x.shape[1], dtype=dtype), x.new_zeros(x.shape[1], dtype=dtype)
+    invstd = (biased_variance(moments) + eps).rsqrt()
+    return torch_internals.batch_norm_sums(dy, x, moments[1].to(dtype), invstd.to(dtype))
+
+
+def input_gradient(
+    dy: Tensor, x: Tensor, moments: Tensor, weight: Tensor | None, sum_dy: Tensor, sum_dy_xhat: Tensor, eps: float
+) -> Tensor:
+    dtype = working_dtype(x)
+    gain = (biased_variance(moments) + eps).rsqrt()
+    gain = gain if weight is None else gain * weight
+    share = -gain / moments[0].clamp(min=1)
+    through_moments = normalise(x, moments, (share * sum_dy_xhat).to(dtype), (share * sum_dy).to(dtype), eps)
+    return through_moments.addcmul_(dy, per_channel(gain.to(dtype), x))

@@ -1,0 +1,133 @@
+"""Every private PyTorch name that wholebatch relies on. tests/test_torch_internals.py pins each one."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+try:
+    from torch._C import (
+        _are_functorch_transforms_active,
+        _AutoDispatchBelowADInplaceOrView,
+        _current_graph_task_id,
+        _DisableAutocast,
+        _is_fwd_grad_enabled,
+    )
+    from torch._C._autograd import _top_saved_tensors_default_hooks
+    from torch._C._functorch import is_legacy_batchedtensor
+    from torch._prims_common import suggest_memory_format as suggest_memory_format
+    from torch.nn.modules.batchnorm import _BatchNorm
+except ImportError as error:
+    raise ImportError(
+        f"wholebatch needs PyTorch 2.13 or later, and has been tested up to 2.14; this is {torch.__version__}: {error}"
+    ) from error
+
+StockBatchNorm = _BatchNorm
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_replaying() -> bool:
+    """Whether this forward is a recomputation. Every checkpointing library recomputes inside a backward pass."""
+    if _current_graph_task_id() != -1:
+        return True
+    if _top_saved_tensors_default_hooks(True) is None:
+        return False
+    # Reading a checkpointed `grad_fn._saved_*` by hand, as graph viewers do, recomputes outside any backward pass.
+    return any(
+        frame.f_code.co_name == "unpack_hook" and frame.f_globals.get("__name__") == "torch.utils.checkpoint"
+        for frame in _callers()
+    )
+
+
+def is_inferring_shapes() -> bool:
+    """Whether `torch.distributed.pipelining` is making its trial forward, on uninitialised memory."""
+    stage = sys.modules.get("torch.distributed.pipelining.stage")
+    if stage is None:
+        return False
+    names = vars(stage)
+    return any(frame.f_globals is names and "inference" in frame.f_code.co_name for frame in _callers())
+
+
+def is_inside_autograd_function() -> bool:
+    """Tells a reentrant checkpoint's first pass from a user's `no_grad`: only the first turns forward-mode AD off."""
+    return not _is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func` or forward-mode AD is active. Both need operators that they know."""
+    return bool(_are_functorch_transforms_active()) or torch.autograd.forward_ad._current_level >= 0
+
+
+def is_batched(gradient: Tensor) -> bool:
+    """Whether `gradient` stands for many, as under `is_grads_batched` or a vectorised Jacobian."""
+    return is_transforming() or is_legacy_batchedtensor(gradient)
+
+
+class bookkeeping:
+    """Turns autocast off, and writes without raising version counters, as stock BatchNorm's kernel does."""
+
+    def __enter__(self) -> None:
+        self._guards: tuple[Any, Any] = _AutoDispatchBelowADInplaceOrView(), _DisableAutocast()
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(*error)
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """`copy_` for many tensors, in one launch on a GPU."""
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
+def batch_norm_sums(dy: Tensor, x: Tensor, mean: Tensor, invstd: Tensor) -> tuple[Tensor, Tensor]:
+    """Σdy and Σdy·x̂ per channel, from the fused backward kernel."""
+    _, sum_dy_xhat, sum_dy = torch.ops.aten.native_batch_norm_backward(
+        dy, x, torch.ones_like(mean), None, None, mean, invstd, True, 0.0, [False, True, True]
+    )
+    return sum_dy, sum_dy_xhat
+
+
+def forward_hook_tables(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def member_tables(module: nn.Module) -> list[dict[str, Any]]:
+    """Everywhere that an instance keeps attributes of its own."""
+    own = vars(module)
+    return [own, *(own.get(table, {}) for table in ("_parameters", "_buffers", "_modules"))]
+
+
+def replace_child(parent: nn.Module, old: nn.Module, new: nn.Module) -> None:
+    for key, child in parent._modules.items():
+        if child is old:
+            parent._modules[key] = new
+
+
+def group_timeout(group: Any, device: torch.device) -> timedelta:
+    try:
+        timeout: timedelta = group._get_backend(device).options._timeout
+    except (AttributeError, RuntimeError):  # a third-party back end
+        return torch.distributed.constants.default_pg_timeout
+    return timeout
+
+
+def is_under_ddp_join() -> bool:
+    """Whether this forward belongs to a DDP model whose ranks may finish early and merely shadow the others."""
+    ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    return ddp is not None and bool(ddp._join_config.enable and not ddp._join_config.throw_on_early_termination)
