@@ -1,0 +1,1 @@
+"""The converted layer: its forward, its pending state and its collectives."""

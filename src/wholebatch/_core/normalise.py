@@ -1,0 +1,185 @@
+"""Training-mode BatchNorm with its gradients: the four passes in a row, merging over ranks where there are any.
+
+A `handle` names the layer whose ranks take part. Without one the passes are local and fused.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from wholebatch._base import kernels, torch_internals
+from wholebatch._base.errors import BadValue, WholebatchError, name
+from wholebatch._base.kernels import native, portable
+from wholebatch._base.kernels.portable import per_channel
+from wholebatch._base.moments import count_of, widest, working_dtype
+from wholebatch._core import operators, ranks
+from wholebatch._core.lockstep import Purpose
+from wholebatch._core.tracker import Tracker, find
+
+
+def batch_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, tracker: Tracker
+) -> tuple[Tensor, Tensor]:
+    """The output, and the moments that normalised it."""
+    compiling = torch.compiler.is_compiling()
+    result: tuple[Tensor, Tensor]
+    # Compiled code may run after a process group has started, so it leaves that question to the operator.
+    if tracker.sync == "full" and (compiling or tracker.peers("full")):
+        result = _BatchNorm.apply(kernels.dense(x), weight, bias, eps, tracker.handle)
+    elif count_of(x) == 1:
+        raise one_value(tracker.path, x)
+    elif not compiling and kernels.use_native(x, weight, bias) and not torch_internals.is_transforming():
+        result = _BatchNorm.apply(x, weight, bias, eps, None)
+    else:
+        result = portable.batch_norm(x, weight, bias, eps)
+    return result
+
+
+def one_value(path: str | None, x: Tensor, where: str = "") -> BadValue:
+    return BadValue(
+        f"{name(path)} saw 1 value per channel{where} (input shape {tuple(x.shape)}), which cannot be normalised "
+        "alone. Expected more than 1 value per channel when training: use batches of 2 or more, or eval mode."
+    )
+
+
+def _tracker(handle: Tensor) -> Tracker:
+    tracker = find(handle)
+    if tracker is None:
+        raise WholebatchError(
+            "a synchronised layer was deleted or reverted while a graph still used it. Keep it alive."
+        )
+    return tracker
+
+
+def _collective(handle: Tensor, phase: str, width: int) -> tuple[dist.ProcessGroup, Purpose] | None:
+    tracker = _tracker(handle)
+    group = tracker.peers("full")
+    return (group, (tracker.describe(group, phase, width),)) if group else None
+
+
+def _like(x: Tensor, result: Tensor) -> Tensor:
+    """`result` in the layout of `x`, which is what compilers were promised."""
+    return result if result.stride() == x.stride() else torch.empty_like(x).copy_(result)
+
+
+def _forward(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, handle: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    if handle is None:
+        return native.forward(x, weight, bias, eps)
+    path, passes = _tracker(handle).path, kernels.passes_for(x, weight, bias)
+    with torch_internals.bookkeeping():
+        moments = passes.moments(x).to(widest(x.device)).contiguous()
+        if collective := _collective(handle, "replay" if torch_internals.is_replaying() else "forward", x.shape[1]):
+            ranks.refuse_join(path)
+            moments = ranks.merge_across(collective[0], moments, collective[1])
+        if count_of(x) < 2:  # otherwise the total is known to be enough
+            error = one_value(path, x, " over all ranks")
+            if not x.is_cpu:
+                torch_internals.assert_on_device(moments[0, 0] != 1, str(error))
+            elif moments[0, 0] == 1:
+                raise error
+        return _like(x, passes.normalise(x, moments, weight, bias, eps)), moments
+
+
+def _backward(
+    dy: Tensor, x: Tensor, moments: Tensor, weight: Tensor | None, eps: float, needs_dx: bool, handle: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    if handle is None and needs_dx:
+        return native.backward(dy, x, moments, weight, eps)
+    passes = kernels.passes_for(x, weight)
+    with torch_internals.bookkeeping():
+        sums = totals = passes.gradient_sums(dy, x, moments, eps)
+        # Even if this rank needs no input gradient, another may.
+        if handle is not None and (collective := _collective(handle, "backward", x.shape[1])):
+            both = ranks.add_across(collective[0], torch.stack(sums), collective[1])
+            totals = both[0], both[1]
+        dx = _like(x, passes.input_gradient(dy, x, moments, weight, *totals, eps)) if needs_dx else x.new_empty(0)
+    return dx, *sums
+
+
+def _fake_forward(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(x), x.new_empty((3, x.shape[1]), dtype=widest(x.device))
+
+
+def _fake_backward(dy: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    needs_dx = rest[-2]
+    sums = (x.new_empty(x.shape[1], dtype=working_dtype(x)) for _ in range(2))
+    return torch.empty_like(x) if needs_dx else x.new_empty(0), *sums
+
+
+_forward_operator = operators.define(
+    "forward(Tensor x, Tensor? weight, Tensor? bias, float eps, Tensor? handle) -> (Tensor, Tensor)",
+    _forward,
+    _fake_forward,
+)
+_backward_operator = operators.define(
+    "backward(Tensor dy, Tensor x, Tensor moments, Tensor? weight, float eps, bool needs_dx, Tensor? handle) "
+    "-> (Tensor, Tensor, Tensor)",
+    _backward,
+    _fake_backward,
+)
+
+
+class _BatchNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, handle: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        y, moments = _forward_operator(x, weight, bias, eps, handle)
+        ctx.save_for_backward(x, weight, moments)
+        ctx.eps, ctx.handle = eps, handle
+        if handle is not None and not torch.compiler.is_compiling():
+            ctx.tracker = find(handle)  # the graph may outlive the layer
+        ctx.mark_non_differentiable(moments)
+        return y, moments
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, moments = ctx.saved_tensors
+        needs_dx, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        if not torch.compiler.is_compiling() and (torch.is_grad_enabled() or torch_internals.is_batched(dy)):
+            dx, sum_dy, sum_dy_xhat = _differentiable_backward(dy, x, moments, weight, ctx.eps, ctx.handle)
+        else:
+            dx, sum_dy, sum_dy_xhat = _backward_operator(dy, x, moments, weight, ctx.eps, needs_dx, ctx.handle)
+        return (
+            dx if needs_dx else None,
+            sum_dy_xhat if needs_weight else None,
+            sum_dy if needs_bias else None,
+            None,
+            None,
+        )
+
+
+class _AddAcross(torch.autograd.Function):
+    """The sum over ranks, which is its own derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, group: dist.ProcessGroup, purpose: Purpose) -> Tensor:
+        ctx.collective = group, purpose
+        return ranks.add_across(group, values, purpose)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _AddAcross.apply(gradient, *ctx.collective), None, None
+
+
+def _differentiable_backward(
+    dy: Tensor, x: Tensor, moments: Tensor, weight: Tensor | None, eps: float, handle: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The backward pass in plain operators, taking the moments again so that autograd sees them depend on x."""
+    dtype, axes = working_dtype(x), [0, *range(2, x.dim())]
+    count = moments[0].clamp(min=1).to(dtype)
+    dy, centred = dy.to(dtype), x.to(dtype) - per_channel(moments[1].to(dtype), x)
+    sums = totals = [term.sum(axes) for term in (dy, dy * centred, centred, centred.square())]
+    if handle is not None and (collective := _collective(handle, "higher derivative", x.shape[1])):
+        totals = _AddAcross.apply(torch.stack(sums), *collective).unbind()
+    mean_dy, mean_product, drift, mean_square = (total / count for total in totals)
+    # `drift` is zero but for rounding, so nothing cancels here. It is kept for its derivative.
+    invstd = (mean_square - drift.square() + eps).rsqrt()
+    along = (mean_product - drift * mean_dy) * invstd.square()
+    gain = invstd if weight is None else invstd * weight
+    dx = (dy - per_channel(mean_dy - drift * along, x) - centred * per_channel(along, x)) * per_channel(gain, x)
+    return dx.to(x.dtype), sums[0], (sums[1] - drift * sums[0]) * invstd

@@ -1,0 +1,167 @@
+"""What a converted layer remembers between forwards, and when that becomes an update.
+
+All of it is ordinary Python, out of reach of `state_dict`, `.half()` and DDP's buffer broadcast. A forward reaches it
+through one operator, `record`, which is called on every pass and decides inside. So a first pass and its replay
+dispatch the same operators, and compiled code neither guards on this state nor computes an output from it.
+"""
+
+from __future__ import annotations
+
+import secrets
+import threading
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from wholebatch._base import torch_internals
+from wholebatch._base.errors import WholebatchError, name
+from wholebatch._base.moments import merge_layers
+from wholebatch._core import operators, ranks
+from wholebatch._core.running import Running, update
+
+_FORMAT = 1
+_MOST_PIECES = 16  # pieces wait unmerged, which costs no operator, until there are this many
+
+_trackers: WeakValueDictionary[int, Tracker] = WeakValueDictionary()
+
+
+class Tracker:
+    """One layer's settings and pending moments. Stored pickles name this class, so it cannot move."""
+
+    def __init__(self) -> None:
+        # Kept by copies and pickles.
+        self.path: str | None = None
+        self.sync = "off"
+        self.group: ranks.Group | str = None
+        self.chunks: int | None = 1  # forwards per update outside a window; None leaves it to someone else
+        self.patches = 0  # while positive, a plain no_grad forward records nothing
+        self.only_patched = False  # converted by those patches alone, so removing them reverts the layer
+
+        self.in_window = False
+        self.pauses = 0
+        self.pieces: list[Tensor] = []
+        self.forwards = 0
+        self._lock = threading.RLock()
+        self._numbers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+
+        # Operators take tensors, not objects. The key is random because an exported graph may outlive the process.
+        key = secrets.randbits(62)
+        _trackers[key] = self
+        with torch.inference_mode(False):
+            self.handle = torch.tensor([key], device="cpu")
+
+    def _settings(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ("path", "sync", "group", "chunks", "patches", "only_patched")}
+
+    def __deepcopy__(self, memo: object) -> Tracker:
+        copy = Tracker()
+        vars(copy).update(self._settings())
+        return copy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        group = self.group if isinstance(self.group, int | None) else ranks.LOST
+        return Tracker, (), {**self._settings(), "group": group, "format": _FORMAT}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] > _FORMAT:
+            raise WholebatchError(f"this model was pickled in format {state['format']}: upgrade wholebatch to load it.")
+        vars(self).update({key: value for key, value in state.items() if key != "format"})
+
+    def peers(self, sync: str) -> dist.ProcessGroup | None:
+        """The group to talk to, if this layer is set to `sync` and has company."""
+        return ranks.resolve(self.group, self.path) if self.sync == sync else None
+
+    def describe(self, group: dist.ProcessGroup, phase: str, width: int) -> str:
+        """This layer's part in a collective, in words that are the same on every rank."""
+        who = name(self.path)
+        if not self.path:
+            if group not in self._numbers:
+                ranks.lockstep(group).numbered += 1
+                self._numbers[group] = ranks.lockstep(group).numbered
+            who = f"BatchNorm layer #{self._numbers[group]}"
+        return f"{who} ({phase}, {width} channels)"
+
+    def add(self, moments: Tensor) -> None:
+        with self._lock:
+            self.forwards += 1
+            self.pieces.append(moments)
+            if len(self.pieces) >= _MOST_PIECES:
+                self.pieces = [merge_layers([self.pieces], [moments.shape[1]], moments.device)]
+
+    def take(self) -> list[Tensor]:
+        """Hands over what is pending, and forgets it."""
+        with self._lock:
+            pieces, self.pieces, self.forwards = self.pieces, [], 0
+        return pieces
+
+    def record(self, moments: Tensor, running: Running) -> None:
+        """Takes note of one real forward."""
+        if self.sync == "running" and self.peers("running"):
+            ranks.refuse_join(self.path)
+        if (self.in_window or self.chunks != 1) and moments.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise WholebatchError(
+                f"{name(self.path)} is pooling its statistics, which a CUDA graph cannot replay. "
+                "Capture and replay graphs outside accumulate(), or use torch.compile(mode='reduce-overhead')."
+            )
+        with self._lock:
+            self.add(moments)
+            if not self.in_window and self.chunks is not None and self.forwards >= self.chunks:
+                commit([(self, running)])
+
+
+def find(handle: Tensor) -> Tracker | None:
+    return _trackers.get(handle.tolist()[0])
+
+
+def commit(layers: Iterable[tuple[Tracker, Running]]) -> None:
+    """One update of each layer from what is pending, with one collective per group. If one fails, none is made."""
+    batches = defaultdict(list)
+    for tracker, running, pieces in [(tracker, running, tracker.take()) for tracker, running in layers]:
+        group = tracker.peers("running")
+        if group or pieces:
+            batches[group or running.mean.device].append((tracker, running, pieces))
+    with torch_internals.bookkeeping():
+        updates = []
+        for key, batch in batches.items():
+            trackers, buffers, pending = zip(*batch, strict=True)
+            widths = [len(running.mean) for running in buffers]
+            moments = merge_layers(pending, widths, buffers[0].mean.device)
+            if not isinstance(key, torch.device):
+                purpose = tuple(t.describe(key, "update", width) for t, width in zip(trackers, widths, strict=True))
+                moments = ranks.merge_across(key, moments, purpose)
+            updates.append((buffers, moments))
+        for buffers, moments in updates:
+            update(buffers, moments)
+
+
+def _record(
+    handle: Tensor,
+    moments: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    updates: Tensor | None,
+    momentum: float | None,
+    grad_enabled: bool,
+    compiled: bool,
+) -> None:
+    tracker = find(handle) or Tracker()  # an exported graph that has outlived its layer updates at once
+    if tracker.pauses or torch_internals.is_replaying() or torch_internals.is_inferring_shapes():
+        return
+    if tracker.patches and not grad_enabled and not torch_internals.is_inside_autograd_function():
+        return
+    with torch_internals.bookkeeping():
+        # Compiled code reuses an operator's inputs once it returns.
+        tracker.record(moments.clone() if compiled else moments, Running(mean, variance, updates, momentum))
+
+
+record = operators.define(
+    "record(Tensor handle, Tensor moments, Tensor(a!) mean, Tensor(b!) variance, Tensor(c!)? updates, float? momentum, "
+    "bool grad_enabled, bool compiled) -> ()",
+    _record,
+    lambda *args: None,
+)
