@@ -1,0 +1,1 @@
+"""What users call: operations on whole models."""

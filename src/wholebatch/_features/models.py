@@ -1,0 +1,51 @@
+"""Finds the BatchNorm layers of a model, and watches stock ones."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from wholebatch._base.errors import BadValue, WholebatchError, name
+from wholebatch._base.torch_internals import StockBatchNorm
+from wholebatch._core.layer import Layer
+
+SKIPPED = "_wholebatch_skipped"  # an attribute, so that copies and pickles keep it
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):
+        return all(hasattr(module, key) for key in ("running_mean", "num_batches_tracked")) and (
+            "BatchNorm" in getattr(module, "original_name", "")
+        )
+    # Quantised layers share the base class, and never train.
+    return isinstance(module, StockBatchNorm) and not any(
+        base.__module__.startswith("torch.ao.nn.quantized") for base in type(module).__mro__
+    )
+
+
+def batch_norms(model: nn.Module) -> list[tuple[str, Any]]:
+    """Every BatchNorm under `model`, itself included, with its path. A shared layer is listed once."""
+    if not isinstance(model, nn.Module):
+        raise BadValue(f"expected an nn.Module, not {type(model).__name__}. Wrap several in an nn.ModuleList.")
+    return [(path, module) for path, module in model.named_modules() if is_batch_norm(module)]
+
+
+def refuse_in_window(layers: Iterable[tuple[str, Any]], action: str) -> None:
+    for path, layer in layers:
+        if isinstance(layer, Layer) and layer._wholebatch.in_window:
+            raise WholebatchError(f"cannot {action}: {name(path)} is in an open accumulate() window. Close that first.")
+
+
+class TemporaryHook:
+    """A hook that lasts for one block. A copy of the model made meanwhile gets an inert one; compiled code omits it."""
+
+    def __init__(self, action: Callable[[], None] | None = None) -> None:
+        self.action = action
+
+    def __call__(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and self.action is not None:
+            self.action()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TemporaryHook, ()

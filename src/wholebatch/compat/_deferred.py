@@ -1,0 +1,147 @@
+"""fairscale's and torchgpipe's deferred BatchNorm. Stored pickles name the classes here, so they cannot move."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wholebatch._base.errors import require_positive
+from wholebatch._base.moments import merge_layers, squares
+from wholebatch._base.torch_internals import replace_child
+from wholebatch._core.layer import Layer, running_of
+from wholebatch._core.tracker import commit
+from wholebatch._features.convert import Model, adopt, refuse_unconvertible
+from wholebatch._features.models import SKIPPED, batch_norms, is_batch_norm, refuse_in_window
+
+_WAY_OUT = "or leave it alone by first calling wholebatch.convert(model, skip=[...]) with its path"
+
+
+class _Deferring(Layer):
+    """Shows pending moments as the raw sums that the originals kept, and loads checkpoints that hold those."""
+
+    def _pending(self) -> Tensor:
+        assert self.running_mean is not None
+        return merge_layers([list(self._wholebatch.pieces)], [len(self.running_mean)], self.running_mean.device)
+
+    def _shown(self, values: Tensor) -> Tensor:
+        assert self.running_mean is not None
+        return values.to(torch.promote_types(self.running_mean.dtype, torch.float32))
+
+    @property
+    def sum(self) -> Tensor:
+        """Per channel, the sum of the pending elements."""
+        count, mean, _ = self._pending()
+        return self._shown(count * mean)
+
+    @property
+    def sum_squares(self) -> Tensor:
+        """Per channel, the sum of their squares."""
+        moments = self._pending()
+        return self._shown(squares(moments) + moments[0] * moments[1].square())
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        for key in ("sum", "sum_squares", "counter"):
+            state_dict.pop(prefix + key, None)  # load_state_dict works on a copy
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+class DeferredBatchNorm(_Deferring):
+    """BatchNorm for input of any rank from 2 up, which makes one update from every `chunks` forwards.
+
+    Replays do not count, and an open `accumulate` window takes over from the count.
+    """
+
+    __module__ = "wholebatch.compat"
+
+    def __init__(
+        self, num_features: int, eps: float = 1e-5, momentum: float | None = 0.1, affine: bool = True, chunks: int = 1
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine)
+        self.chunks = chunks
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        """Any rank that has a channel axis will do."""
+
+    @property
+    def chunks(self) -> int:
+        """Forwards per update."""
+        return self._wholebatch.chunks or 0
+
+    @chunks.setter
+    def chunks(self, chunks: int) -> None:
+        require_positive(chunks, "chunks")
+        self._wholebatch.chunks = chunks
+
+    @property
+    def tracked(self) -> int:
+        """Forwards pending."""
+        return self._wholebatch.forwards
+
+    @property
+    def counter(self) -> int:
+        """Elements pending, per channel."""
+        return int(self._pending()[0, 0])
+
+    @classmethod
+    def convert_deferred_batch_norm(cls, module: Model, chunks: int = 1) -> Model:
+        """Makes every tracked BatchNorm under `module` a `DeferredBatchNorm`, and returns the converted module."""
+        require_positive(chunks, "chunks")
+        layers = [(path, layer) for path, layer in batch_norms(module) if _defers(layer)]
+        refuse_in_window(layers, "convert")
+        refuse_unconvertible(layers, _WAY_OUT)
+        for path, layer in layers:
+            if not isinstance(layer, DeferredBatchNorm):
+                _defer(layer, path, DeferredBatchNorm, chunks)
+            elif layer.chunks != chunks:
+                twin = _twin(layer)
+                twin.chunks = chunks
+                for parent in list(module.modules()):
+                    replace_child(parent, layer, twin)
+                module = twin if module is layer else module
+        return module
+
+
+class _UntilBackward(_Deferring):
+    @property
+    def counter(self) -> Tensor:
+        """Elements pending, per channel."""
+        return self._pending()[0, 0].long()
+
+    def _train(self, x: Tensor) -> Tensor:
+        y = super()._train(x)
+        if torch.is_grad_enabled():
+            if not y.requires_grad:  # nothing up to here trains, but the layer must still hear of the backward pass
+                y = y + y.new_zeros(()).requires_grad_()
+            y.register_hook(self._on_backward)
+        return y
+
+    def _on_backward(self, _: Tensor) -> None:
+        tracker, running = self._wholebatch, running_of(self)
+        if tracker.forwards and not tracker.in_window and running is not None:
+            commit([(tracker, running)])
+
+
+def patch_deferred_batch_norm(module: nn.Module) -> None:
+    """For `model.apply`: makes a tracked BatchNorm pool its forwards until the next backward pass, which updates it."""
+    if is_batch_norm(module) and _defers(module) and not isinstance(module, DeferredBatchNorm):
+        refuse_in_window([("", module)], "patch")
+        refuse_unconvertible([("", module)], _WAY_OUT)
+        _defer(module, None, _UntilBackward, None)
+
+
+def _defers(layer: Any) -> bool:
+    return bool(layer.track_running_stats) and SKIPPED not in vars(layer)
+
+
+def _defer(layer: nn.Module, path: str | None, mixin: type, chunks: int | None) -> None:
+    tracker = adopt(layer, path, mixin)
+    tracker.chunks, tracker.only_patched = chunks, False
+
+
+def _twin(layer: DeferredBatchNorm) -> Any:
+    """A new layer with the same parameter and buffer objects, and nothing pending."""
+    twin = copy.copy(layer)
+    vars(twin).update({key: copy.copy(value) for key, value in vars(twin).items() if isinstance(value, dict | set)})
+    twin._wholebatch = copy.deepcopy(layer._wholebatch)
+    return twin

@@ -1,0 +1,51 @@
+"""fairscale's checkpointing helpers."""
+
+from torch import nn
+
+from wholebatch._base.torch_internals import is_replaying
+from wholebatch._core.layer import Layer
+from wholebatch._features.convert import adopt, refuse_unconvertible, release
+from wholebatch._features.models import SKIPPED, batch_norms, refuse_in_window
+
+_OPT_OUT = "disable_patch_batchnorm"
+
+
+def is_recomputing() -> bool:
+    """True while a checkpointed forward is being replayed, whichever library checkpointed it."""
+    return is_replaying()
+
+
+class _Handle:
+    def __init__(self, layer: nn.Module, path: str) -> None:
+        was_stock = not isinstance(layer, Layer)
+        self._layer, self._path, self._active = layer, path, True
+        self._tracker = adopt(layer, path)
+        self._tracker.patches += 1
+        self._tracker.only_patched |= was_stock
+
+    def remove(self) -> None:
+        """Undoes the patch on one layer."""
+        tracker = self._tracker
+        if not self._active or vars(self._layer).get("_wholebatch") is not tracker:
+            return
+        if tracker.patches == 1 and tracker.only_patched:
+            refuse_in_window([(self._path, self._layer)], "remove the patch")
+            release(self._layer)
+        tracker.patches -= 1
+        self._active = False
+
+
+def _opted_out(layer: nn.Module) -> bool:
+    # Our own class has the attribute too, for fairscale to see.
+    return any(_OPT_OUT in vars(owner) for owner in (layer, *type(layer).__mro__) if owner is not Layer)
+
+
+def patch_batchnorm(module: nn.Module) -> list[_Handle]:
+    """Makes the BatchNorm layers under `module` record once under any checkpointing, and not under a plain `no_grad`.
+
+    Layers with a `disable_patch_batchnorm` attribute are skipped. Returns handles whose `remove()` undoes the patch.
+    """
+    layers = [(path, x) for path, x in batch_norms(module) if not _opted_out(x) and SKIPPED not in vars(x)]
+    refuse_in_window(layers, "patch")
+    refuse_unconvertible(layers, f"or leave it alone by setting {_OPT_OUT} = True on it")
+    return [_Handle(layer, path) for path, layer in layers]
