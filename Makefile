@@ -1,0 +1,28 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+BUILD_INPUTS := pyproject.toml $(wildcard src/wholebatch/_base/kernels/csrc/*)
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.with-demo
+	$(BIN)/wholebatch demo
+
+test: $(VENV)/.with-test
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.with-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.with-test
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# An editable install of one extra, redone when the kernel or the requirements change.
+$(VENV)/.with-%: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/python -m pip install -e ".[$*]"
+	touch $@

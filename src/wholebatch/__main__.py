@@ -1,0 +1,3 @@
+from wholebatch._cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,38 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import wholebatch as wb
+
+pytest.register_assert_rewrite("oracle")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+    wb.set_backend("auto")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(params=["native", "portable", pytest.param("cuda", marks=pytest.mark.cuda)])
+def place(request):
+    """A device, with each back end that it has. float64 is portable everywhere, so tests in it use `device`."""
+    wb.set_backend("native" if request.param == "native" else "portable")
+    return torch.device("cuda" if request.param == "cuda" else "cpu")

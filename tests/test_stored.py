@@ -1,0 +1,39 @@
+"""What users stored with a release must open in every later one. Never regenerate a file in stored/: add one."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import wholebatch as wb
+from oracle import updates
+from wholebatch import compat
+
+STORED = Path(__file__).parent / "stored"
+
+
+def test_a_model_pickled_in_format_1():
+    stored = torch.load(STORED / "model-1.pt", weights_only=False)
+    model, x = stored["model"], stored["input"]
+    torch.testing.assert_close(model.eval()(x), stored["output"])
+    assert (type(model[0]), model[0].sync, model[0].group) == (wb.BatchNorm2d, "running", 2)
+    assert isinstance(model[1], torch.nn.SyncBatchNorm)
+    assert isinstance(model[2], compat.DeferredBatchNorm)
+    assert (model[2].chunks, model[3].chunks) == (2, 3)
+    assert updates(model) == [3, 3, 1, 1, 3, 3, 3, 3]
+    with wb.accumulate(model.train()):
+        model(x), model(x)
+    assert updates(model) == [4, 4, 2, 2, 4, 4, 4, 5]  # the last was skipped
+
+
+def test_a_state_dict_loads_into_stock_and_converted_models():
+    state = torch.load(STORED / "state-1.pt")
+    for layer in (torch.nn.BatchNorm2d(2), wb.BatchNorm2d(2)):
+        layer.load_state_dict(state)
+        assert torch.equal(layer.running_var, state["running_var"])
+
+
+def test_a_later_format_is_refused():
+    tracker = wb.BatchNorm1d(2)._wholebatch
+    with pytest.raises(wb.WholebatchError, match="upgrade"):
+        tracker.__setstate__({"format": 99})

@@ -1,0 +1,85 @@
+"""What we assume of PyTorch's private names. A failure here says that PyTorch has changed."""
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from wholebatch._base import torch_internals as internals
+
+
+def observed(question, run):
+    answers = []
+
+    def function(x):
+        answers.append(question())
+        return x.sin()
+
+    run(function, torch.ones(2, requires_grad=True))
+    return answers
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_replay_is_recognised(reentrant):
+    def run(function, x):
+        checkpoint(function, x, use_reentrant=reentrant).sum().backward()
+
+    assert observed(internals.is_replaying, run) == [False, True]
+
+
+def test_other_saved_tensor_hooks_are_no_replay():
+    with torch.autograd.graph.save_on_cpu():
+        assert not internals.is_replaying()
+
+
+def test_a_reentrant_first_pass_differs_from_no_grad():
+    def run(function, x):
+        checkpoint(function, x, use_reentrant=True)
+        torch.no_grad()(function)(x)
+        torch.inference_mode()(function)(x)
+
+    assert observed(internals.is_inside_autograd_function, run) == [True, False, False]
+
+
+def test_transforms_are_recognised():
+    def run(function, x):
+        function(x)
+        torch.func.vmap(function)(x)
+        with torch.autograd.forward_ad.dual_level():
+            function(x)
+
+    assert observed(internals.is_transforming, run) == [False, True, True]
+
+
+def test_batched_gradients_are_recognised():
+    x, answers = torch.ones(2, requires_grad=True), []
+    y = x * 2
+    y.register_hook(lambda gradient: answers.append(internals.is_batched(gradient)))
+    torch.autograd.grad(y, x, torch.ones(2), retain_graph=True)
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
+    assert answers == [False, True]
+
+
+def test_bookkeeping_raises_no_version_and_ignores_autocast():
+    a, b = torch.zeros(2, 2), torch.ones(2, 2)
+    with torch.autocast("cpu"), internals.bookkeeping():
+        internals.copy_all([a], [b])
+        a.add_(1)
+        assert (a @ b).dtype == torch.float32
+    assert (a._version, a.sum()) == (0, 8)
+
+
+def test_an_assertion_on_the_device():
+    internals.assert_on_device(torch.tensor(True), "unused")
+    with pytest.raises(RuntimeError, match="the message"):
+        internals.assert_on_device(torch.tensor(False), "the message")
+
+
+def test_a_modules_tables():
+    module, child, other = torch.nn.Module(), torch.nn.Tanh(), torch.nn.ReLU()
+    module.a, module.b, module.c = child, child, 3
+    module.register_forward_pre_hook(min)
+    module.register_forward_hook(max)
+    assert [list(table.values()) for table in internals.forward_hook_tables(module)] == [[min], [max]]
+    assert {"a", "b", "c"} <= {key for table in internals.member_tables(module) for key in table}
+    internals.replace_child(module, child, other)
+    assert module.a is module.b is other
