@@ -3,6 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import wholebatch as wb
+from pool import Pool
 
 pytest.register_assert_rewrite("oracle")
 
@@ -24,6 +25,13 @@ def _fresh_state():
     yield
     torch.set_num_threads(threads)
     wb.set_backend("auto")
+
+
+@pytest.fixture(scope="session")
+def pool():
+    ranks = Pool()
+    yield ranks
+    ranks.close()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -103,6 +103,7 @@ def updates(model):
     return [int(buffer) for key, buffer in model.named_buffers() if key.endswith("num_batches_tracked")]
 
 
+READS = {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "equal"}
 VIEWS = {"select", "view", "unbind", "slice", "split_with_sizes", "detach", "transpose", "t", "narrow", "alias", "to"}
 VIEWS |= {"resolve_conj", "resolve_neg", "promote_types"}
 

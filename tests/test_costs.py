@@ -5,10 +5,8 @@ import torch
 from torch import nn
 
 import wholebatch as wb
-from oracle import network, operators, step
+from oracle import READS, network, operators, step
 from wholebatch._core.layer import running_of
-
-READS = {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "equal"}
 
 
 @pytest.fixture(autouse=True)

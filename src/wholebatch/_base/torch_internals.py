@@ -77,7 +77,7 @@ class bookkeeping:
     """Turns autocast off, and writes without raising version counters, as stock BatchNorm's kernel does."""
 
     def __enter__(self) -> None:
-        self._guards: tuple[Any, Any] = _AutoDispatchBelowADInplaceOrView(), _DisableAutocast()
+        self._guards: list[Any] = [_AutoDispatchBelowADInplaceOrView(), _DisableAutocast()]
         for guard in self._guards:
             guard.__enter__()
 

@@ -1,7 +1,7 @@
 """The class that each kind of BatchNorm becomes, and how such generated classes are pickled."""
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -54,14 +54,14 @@ def _generate(bases: tuple[type, ...], recipe: tuple[type, type | None], members
 
 
 @functools.cache
-def converted(stock: type, mixin: type | None, /) -> type:
+def converted(stock: Any, mixin: Any, /) -> type:
     """`stock` with our layer beneath it, and `mixin` above."""
     if mixin is not None:
         return stock if issubclass(stock, mixin) else _generate((mixin, converted(stock, None)), (stock, mixin), {})
     if issubclass(stock, Layer) or stock in _PUBLIC:
         return _PUBLIC.get(stock, stock)
-    known: Any = next((base for base in stock.__mro__[1:] if base in _PUBLIC or replacements(base)), None)
-    beneath = Layer if known is None else converted(known, None)
+    known = next((base for base in stock.__mro__[1:] if base in _PUBLIC or replacements(base)), None)
+    beneath = Layer if known is None else converted(cast(Any, known), None)
     return _generate(
         (beneath,) if stock is StockBatchNorm else (stock, beneath), (stock, None), replacements(stock) or {}
     )

@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from wholebatch._base.errors import BadValue, name
@@ -86,7 +87,11 @@ class Layer(StockBatchNorm):
             return self._train(input)
         if self.running_mean is None and count_of(input) == 1:
             raise normalise.one_value(self._wholebatch.path, input)
-        return StockBatchNorm.forward(self, input)
+        mean, weight, bias = self.running_mean, self.weight, self.bias
+        if mean is not None and weight is not None and weight.dtype != mean.dtype:
+            # FSDP's mixed precision casts parameters and not buffers, which stock BatchNorm refuses on the CPU.
+            weight, bias = weight.to(mean.dtype), None if bias is None else bias.to(mean.dtype)
+        return F.batch_norm(input, mean, self.running_var, weight, bias, mean is None, self.momentum or 0.0, self.eps)
 
     def _train(self, x: Tensor) -> Tensor:
         tracker = self._wholebatch
