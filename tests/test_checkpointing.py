@@ -115,8 +115,9 @@ def test_fairscale_before_or_after_convert(wrap_first, target):
     same_buffers(model, oracle)
 
 
-def test_revert_gives_fairscale_its_patch_back():
-    layer = wb.revert(wb.convert(fairscale_wrapper(nn.Sequential(nn.BatchNorm1d(3)))))
+@pytest.mark.parametrize(("first", "second"), [(fairscale_wrapper, wb.convert), (wb.convert, fairscale_wrapper)])
+def test_revert_gives_fairscale_its_patch_back(first, second):
+    layer = wb.revert(second(first(nn.Sequential(nn.BatchNorm1d(3)))))
     step(layer, torch.randn(4, 3))
     assert updates(layer) == [1]
 

@@ -37,12 +37,12 @@ class Scaled(nn.BatchNorm2d):
 
 
 class ThroughHelper(Scaled):
-    def normalise(self, x):
+    def _train(self, x):
         return super().forward(x, gain=5)
 
     @torch.autocast("cpu", enabled=False)
     def forward(self, x):
-        return self.normalise(x) + self.running_mean.shape[0]
+        return self._train(x) + self.running_mean.shape[0]
 
 
 class SkipsItsParent(nn.BatchNorm2d):
@@ -158,6 +158,28 @@ class Counts(nn.BatchNorm2d):
         return super().forward(x)
 
 
+class Kernel(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, mean, variance):
+        return F.batch_norm(x, mean, variance, training=True)
+
+
+class ThroughFunction(nn.BatchNorm2d):
+    def forward(self, x):
+        return Kernel.apply(x, self.running_mean, self.running_var) if self.training else super().forward(x)
+
+
+class AssignsItems(nn.BatchNorm2d):
+    def forward(self, x):
+        self.running_mean[:] = 0
+        return super().forward(x)
+
+
+class Final(nn.BatchNorm2d):
+    def __init_subclass__(cls, key):
+        pass
+
+
 class AboveOwnKernel(OwnKernel):
     def forward(self, x):
         return super().forward(x).relu()
@@ -183,6 +205,9 @@ def scripted(width):
         NamesItsParent,
         Decays,
         Counts,
+        ThroughFunction,
+        AssignsItems,
+        Final,
         AboveOwnKernel,
         FairscaleDeferred,
         patched_instance,
@@ -236,7 +261,12 @@ def test_lazy_layers(rank):
 def test_a_parametrised_layer():
     layer = nn.BatchNorm2d(3).double()
     nn.utils.parametrize.register_parametrization(layer, "weight", nn.Softplus())
-    same_step(*pair(layer), batch())
+    layer, oracle = pair(layer)
+    same_step(layer, oracle, batch())
+    nn.utils.parametrize.register_parametrization(layer, "bias", nn.Tanh())
+    nn.utils.parametrize.remove_parametrizations(layer, "weight")
+    nn.utils.parametrize.remove_parametrizations(wb.revert(layer), "bias")
+    assert type(layer) is nn.BatchNorm2d
 
 
 def test_other_normalisation_layers_are_not_touched():

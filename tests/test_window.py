@@ -91,6 +91,38 @@ def test_a_large_mean(place, shape):
     assert (layer.running_var - expected).abs().max() < 1e-3
 
 
+@pytest.mark.parametrize("shape", [(65536, 4), (8, 4, 112, 112)], ids=str)
+def test_a_large_mean_in_many_channels_last_rows(place, shape):
+    torch.set_num_threads(1)
+    x = (torch.randn(shape, device=place) + 1e4).movedim(1, -1).contiguous().movedim(-1, 1)
+    layer = (wb.BatchNorm1d if len(shape) == 2 else wb.BatchNorm2d)(4, momentum=1.0).to(place)
+    for forward in (layer, wb.Exact(layer, len(x) // 2)):
+        forward(x)
+        assert (layer.running_var - x.double().transpose(0, 1).flatten(1).var(1)).abs().max() < 1e-3
+
+
+def test_a_window_refuses_forwards_meant_for_other_buffers():
+    layer, x = wb.BatchNorm1d(3), torch.randn(4, 3)
+    others = {key: buffer.clone() for key, buffer in layer.named_buffers()}
+    with wb.accumulate(layer), pytest.raises(wb.WholebatchError, match="replaced"):
+        torch.func.functional_call(layer, others, x)
+    assert updates(layer) == [0]
+
+
+def test_data_parallel_replicas_pool_into_the_original_or_are_refused():
+    layer, oracle = pair(nn.BatchNorm1d(3))
+    pieces = skewed([3, 4], 3)
+    with wb.accumulate(layer):
+        for x in pieces:
+            replica = layer._replicate_for_data_parallel()
+            replica.weight, replica.bias, replica.running_mean = layer.weight, layer.bias, layer.running_mean.clone()
+            replica(x)
+    oracle(torch.cat(pieces))
+    same_buffers(layer, oracle)
+    with pytest.raises(wb.WholebatchError, match="DataParallel"):
+        wb.compat.DeferredBatchNorm(3, chunks=2)._replicate_for_data_parallel()
+
+
 def test_one_inf_drops_one_window(place):
     layer, oracle = pair(nn.BatchNorm1d(3), torch.float32, place)
     pieces = skewed([3, 4], 3, dtype=torch.float32, device=place)

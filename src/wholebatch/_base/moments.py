@@ -6,6 +6,7 @@ the form that fused kernels give and `running_var` takes. The count is a row so 
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ def widest(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
-def working_dtype(x: Tensor) -> torch.dtype:
+def working_dtype(x: Any) -> torch.dtype:
     """The dtype of per-channel values that meet the activations `x`."""
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
@@ -58,6 +59,12 @@ def merge_layers(layers: Sequence[Sequence[Tensor]], widths: Sequence[int], devi
     ]
     joined = torch.cat(table, dim=1) if len(table) > 1 else table[0]
     return merge(joined.view(3, depth, -1)) if depth > 1 else joined
+
+
+def pile(pieces: list[Tensor], new: Tensor) -> list[Tensor]:
+    """Adds a piece to those that wait. Waiting costs no operator, so they are merged only when there are 16."""
+    pieces = [*pieces, new]
+    return pieces if len(pieces) < 16 else [merge_layers([pieces], [new.shape[1]], new.device)]
 
 
 def _on(device: torch.device, piece: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
 """Every private PyTorch name that wholebatch relies on. tests/test_torch_internals.py pins each one."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +19,14 @@ try:
         _DisableAutocast,
         _is_fwd_grad_enabled,
     )
-    from torch._C._autograd import _top_saved_tensors_default_hooks
+    from torch._C._autograd import _get_current_graph_task_keep_graph, _top_saved_tensors_default_hooks
     from torch._C._functorch import is_legacy_batchedtensor
+    from torch._compile import _disable_dynamo
     from torch._prims_common import suggest_memory_format as suggest_memory_format
+    from torch._subclasses import fake_tensor
     from torch.nn.modules.batchnorm import _BatchNorm
+    from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+    from torch.utils._pytree import tree_map as tree_map
 except ImportError as error:
     raise ImportError(
         f"wholebatch needs PyTorch 2.13 or later, and has been tested up to 2.14; this is {torch.__version__}: {error}"
@@ -113,6 +119,11 @@ def member_tables(module: nn.Module) -> list[dict[str, Any]]:
     return [own, *(own.get(table, {}) for table in ("_parameters", "_buffers", "_modules"))]
 
 
+def is_replica(module: nn.Module) -> bool:
+    """Whether this is one of the copies that nn.DataParallel makes for each forward."""
+    return bool(vars(module).get("_is_replica"))
+
+
 def replace_child(parent: nn.Module, old: nn.Module, new: nn.Module) -> None:
     for key, child in parent._modules.items():
         if child is old:
@@ -131,3 +142,85 @@ def is_under_ddp_join() -> bool:
     """Whether this forward belongs to a DDP model whose ranks may finish early and merely shadow the others."""
     ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module()
     return ddp is not None and bool(ddp._join_config.enable and not ddp._join_config.throw_on_early_termination)
+
+
+# Capturing a graph
+
+DispatchMode = TorchDispatchMode
+NeedsValues = (
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.UnsupportedOperatorException,
+)
+backward_id = _current_graph_task_id
+keeps_graph = _get_current_graph_task_keep_graph
+without_autocast: Callable[[], Any] = _DisableAutocast
+real_tensors: Callable[[], Any] = _disable_current_modes
+uncompiled: Callable[[Callable[..., Any]], Any] = _disable_dynamo  # imports the compiler at the first call
+
+
+def fake_tensors() -> AbstractContextManager[Any]:
+    """A context in which new tensors have shapes and strides but no memory."""
+    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, fake_tensor.FakeTensor)
+
+
+class Schema(NamedTuple):
+    name: str  # without the underscore of an in-place form
+    arguments: tuple[str, ...]
+    defaults: dict[str, Any]
+    written: tuple[str, ...]
+    returns_view: bool
+
+
+@functools.cache
+def schema_of(operator: Any) -> Schema:
+    schema = operator._schema
+    name = schema.name.removeprefix("aten::")
+    return Schema(
+        name if name.endswith("__") else name.removesuffix("_"),
+        tuple(argument.name for argument in schema.arguments),
+        {argument.name: argument.default_value for argument in schema.arguments if argument.has_default_value()},
+        tuple(argument.name for argument in schema.arguments if argument.is_write),
+        any(result.alias_info is not None for result in schema.returns),
+    )
+
+
+@functools.cache
+def is_composite(operator: Any) -> bool:
+    """Whether the operator is defined only in terms of others."""
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    return bool(has("CompositeImplicitAutograd") and not has("Autograd") and not has("CPU"))
+
+
+def custom_function_of(node: Any) -> str | None:
+    """The name of the user-defined autograd function that made a node of the backward graph, if any did."""
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        return str(node._forward_cls.__name__)  # type: ignore[attr-defined]
+    return str(node.name()) if "CppNode" in node.name() else None
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    tables = [*forward_hook_tables(module), module._backward_pre_hooks, module._backward_hooks]
+    return [hook for table in tables for hook in table.values()]
+
+
+def has_global_module_hooks() -> bool:
+    return bool(nn.modules.module._has_any_global_hook())
+
+
+_MACHINERY = frozenset(vars(nn.Module()))
+
+
+def is_module_machinery(attribute: str) -> bool:
+    return attribute in _MACHINERY
+
+
+def share_members(wrapper: nn.Module, module: nn.Module) -> None:
+    """Makes `module`'s parameters, buffers, children and state_dict hooks those of `wrapper` too."""
+    tables = ["_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"]
+    tables += [key for key in _MACHINERY if "state_dict" in key]
+    vars(wrapper).update({key: getattr(module, key) for key in tables})

@@ -40,7 +40,7 @@ def replacements(cls: type) -> dict[str, Any] | None:
 def _reduce(self: Any, protocol: int) -> tuple[Any, ...]:
     recipe = _recipes.get(type(self))
     reduced: Any = object.__reduce_ex__(self, max(protocol, 2))
-    return (blank, recipe, *reduced[2:]) if recipe else tuple(reduced)
+    return (blank, recipe, *reduced[2:]) if recipe and reduced[0].__name__ == "__newobj__" else tuple(reduced)
 
 
 def _generate(bases: tuple[type, ...], recipe: tuple[type, type | None], members: dict[str, Any]) -> type:

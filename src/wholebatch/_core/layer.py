@@ -11,11 +11,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
-from wholebatch._base.errors import BadValue, name
+from wholebatch._base.errors import BadValue, WholebatchError, name
+from wholebatch._base.kernels import portable
 from wholebatch._base.moments import count_of, working_dtype
-from wholebatch._base.torch_internals import StockBatchNorm, member_tables
-from wholebatch._core import normalise, ranks
+from wholebatch._base.torch_internals import StockBatchNorm, is_replaying, is_replica, member_tables
+from wholebatch._core import fairscale, normalise, ranks
 from wholebatch._core.running import Running
 from wholebatch._core.tracker import Tracker, record
 
@@ -78,61 +80,40 @@ class Layer(StockBatchNorm):
         if tracker.sync != "off":
             ranks.resolve(group)
 
-    # fairscale's checkpoint_wrapper would otherwise turn tracking off in the first pass, the only one that records.
-    disable_patch_batchnorm = True
-
     def forward(self, input: Tensor) -> Tensor:
-        self._check_input(input)
-        if self.training:
-            return self._train(input)
-        if self.running_mean is None and count_of(input) == 1:
-            raise normalise.one_value(self._wholebatch.path, input)
-        mean, weight, bias = self.running_mean, self.weight, self.bias
-        if mean is not None and weight is not None and weight.dtype != mean.dtype:
+        _check_input(self, input)
+        if self.training or self.running_mean is None:
+            return self._wholebatch_normalised(_by_batch(self, input))
+        mean: Tensor = self.running_mean
+        weight: Tensor | None = self.weight
+        bias: Tensor | None = self.bias
+        if weight is not None and weight.dtype != mean.dtype:
             # FSDP's mixed precision casts parameters and not buffers, which stock BatchNorm refuses on the CPU.
             weight, bias = weight.to(mean.dtype), None if bias is None else bias.to(mean.dtype)
-        return F.batch_norm(input, mean, self.running_var, weight, bias, mean is None, self.momentum or 0.0, self.eps)
+        return F.batch_norm(input, mean, self.running_var, weight, bias, False, self.momentum or 0.0, self.eps)
 
-    def _train(self, x: Tensor) -> Tensor:
-        tracker = self._wholebatch
-        if self.eps <= 0:
-            raise BadValue(f"{name(tracker.path)} has eps={self.eps}. It must be positive in training.")
-        weight, bias = self._widen(self.weight, x), self._widen(self.bias, x)
-        y, moments = normalise.batch_norm(x, weight, bias, self.eps, tracker)
-        mean = self.running_mean
-        if self.track_running_stats and mean is not None:
-            buffers = mean, self.running_var, self.num_batches_tracked
-            compiled = torch.compiler.is_compiling()
-            record(tracker.handle, moments, *buffers, self.momentum, torch.is_grad_enabled(), compiled)
+    def _wholebatch_normalised(self, y: Tensor) -> Tensor:
+        """For mixins. Every name on this class could collide with a subclass's, so the helpers are functions."""
         return y
 
-    def _widen(self, parameter: Tensor | None, x: Tensor) -> Tensor | None:
-        """A 16-bit parameter is cast up, so that the statistics are not computed in 16 bits."""
-        dtype = working_dtype(x)
-        if parameter is None or parameter.dtype == dtype:
-            return parameter
-        if parameter.dtype.itemsize > 2:
-            raise BadValue(
-                f"{name(self._wholebatch.path)} holds {parameter.dtype} and got {x.dtype} input. Cast one to the other."
+    def register_forward_pre_hook(self, hook: Any, **options: Any) -> RemovableHandle:
+        return super().register_forward_pre_hook(fairscale.mute(hook), **options)
+
+    def register_forward_hook(self, hook: Any, **options: Any) -> RemovableHandle:
+        return super().register_forward_hook(fairscale.mute(hook), **options)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._wholebatch.target = None  # `.to()` replaces the buffers
+        return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def _replicate_for_data_parallel(self) -> Any:
+        tracker = self._wholebatch
+        if tracker.chunks != 1 or (tracker.sync != "off" and ranks.is_running()):
+            raise WholebatchError(
+                f"{name(tracker.path)} is deferred or synchronised, and nn.DataParallel would make its updates in "
+                "copies that it throws away. Use DistributedDataParallel, or a plain convert() with accumulate()."
             )
-        return parameter.to(dtype)
-
-    def _check_input(self, x: Tensor) -> None:
-        try:
-            self._check_input_dim(x)  # type: ignore[no-untyped-call]
-        except ValueError as error:
-            raise self._bad_input(x, f"{error}. Reshape it, or use the BatchNorm class for that rank") from None
-        if x.dim() < 2 or x.shape[1] == 0:
-            raise self._bad_input(x, "it needs a batch axis and at least one channel")
-        if not x.is_floating_point():
-            raise self._bad_input(x, f"it is {x.dtype}. Cast it to a floating-point dtype")
-        # Not `num_features`: pruning tools replace the tensors and leave that behind.
-        sized = self.running_mean if self.running_mean is not None else self.weight
-        if sized is not None and x.shape[1] != sized.shape[0]:
-            raise self._bad_input(x, f"the layer has {sized.shape[0]} channels, not {x.shape[1]}. Put them on axis 1")
-
-    def _bad_input(self, x: Tensor, reason: str) -> BadValue:
-        return BadValue(f"{name(self._wholebatch.path)} cannot take input of shape {tuple(x.shape)}: {reason}.")
+        return super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
 
     def reset_running_stats(self) -> None:
         self._wholebatch.take()
@@ -141,12 +122,86 @@ class Layer(StockBatchNorm):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         if any(prefix + key in state_dict for key in ("running_mean", "running_var")):
             self._wholebatch.take()
+            self._wholebatch.target = None  # assign=True replaces the buffers
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def extra_repr(self) -> str:
         sync = self._wholebatch.sync
         stock: str = super().extra_repr()  # type: ignore[no-untyped-call]
         return stock if sync == "off" else f"{stock}, sync={sync!r}"
+
+
+def _by_batch(layer: Layer, x: Tensor) -> Tensor:
+    tracker = layer._wholebatch
+    if layer.eps <= 0:
+        raise BadValue(f"{name(tracker.path)} has eps={layer.eps}. It must be positive in training.")
+    weight, bias = _widen(layer, layer.weight, x), _widen(layer, layer.bias, x)
+    if tracker.divert is not None:
+        return tracker.divert(x, weight, bias)
+    if not torch.compiler.is_compiling() and tracker.in_window and layer.training and not tracker.pauses:
+        _check_target(layer)
+    if not layer.training:  # frozen, with no running statistics
+        if count_of(x) == 1:
+            raise normalise.one_value(tracker.path, x.shape)
+        return F.batch_norm(x, None, None, weight, bias, True, 0.0, layer.eps)
+    y, moments = normalise.batch_norm(x, weight, bias, layer.eps, tracker)
+    mean = layer.running_mean
+    if layer.track_running_stats and mean is not None:
+        doubtful = x.detach() if portable.may_drift(x, moments) else None
+        buffers = mean, layer.running_var, layer.num_batches_tracked
+        record(
+            tracker.handle,
+            moments,
+            doubtful,
+            *buffers,
+            layer.momentum,
+            torch.is_grad_enabled(),
+            torch.compiler.is_compiling(),
+        )
+    return y
+
+
+def _check_target(layer: Layer) -> None:
+    """A window updates the layer's own buffers, so its forwards must not have been meant for others."""
+    tracker, mean = layer._wholebatch, layer.running_mean
+    if mean is not tracker.target and mean is not None and not is_replica(layer) and not is_replaying():
+        if tracker.target is not None:
+            raise WholebatchError(
+                f"{name(tracker.path)} has had its running_mean replaced since the accumulate() window opened, as by "
+                "functional_call. Swap buffers between windows, or make this forward under paused()."
+            )
+        tracker.target = mean
+
+
+def _widen(layer: Layer, parameter: Tensor | None, x: Tensor) -> Tensor | None:
+    """A 16-bit parameter is cast up, so that the statistics are not computed in 16 bits."""
+    dtype = working_dtype(x)
+    if parameter is None or parameter.dtype == dtype:
+        return parameter
+    if parameter.dtype.itemsize > 2:
+        raise _bad_input(layer, x, f"the layer holds {parameter.dtype} and got {x.dtype}. Cast one to the other")
+    return parameter.to(dtype)
+
+
+def _check_input(layer: Layer, x: Tensor) -> None:
+    try:
+        layer._check_input_dim(x)  # type: ignore[no-untyped-call]
+    except ValueError as error:
+        raise _bad_input(layer, x, f"{error}. Reshape it, or use the BatchNorm class for that rank") from None
+    shape = x.shape
+    if len(shape) < 2 or shape[1] == 0:
+        raise _bad_input(layer, x, "it needs a batch axis and at least one channel")
+    if not x.is_floating_point():
+        raise _bad_input(layer, x, f"it is {x.dtype}. Cast it to a floating-point dtype")
+    # Not `num_features`: pruning tools replace the tensors and leave that behind.
+    sized = layer.running_mean
+    sized = layer.weight if sized is None else sized
+    if sized is not None and shape[1] != sized.shape[0]:
+        raise _bad_input(layer, x, f"the layer has {sized.shape[0]} channels, not {shape[1]}. Put them on axis 1")
+
+
+def _bad_input(layer: Layer, x: Tensor, reason: str) -> BadValue:
+    return BadValue(f"{name(layer._wholebatch.path)} cannot take input of shape {tuple(x.shape)}: {reason}.")
 
 
 def running_of(layer: StockBatchNorm) -> Running | None:

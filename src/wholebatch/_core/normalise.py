@@ -3,6 +3,8 @@
 A `handle` names the layer whose ranks take part. Without one the passes are local and fused.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,7 +31,7 @@ def batch_norm(
     if tracker.sync == "full" and (compiling or tracker.peers("full")):
         result = _BatchNorm.apply(kernels.dense(x), weight, bias, eps, tracker.handle)
     elif count_of(x) == 1:
-        raise one_value(tracker.path, x)
+        raise one_value(tracker.path, x.shape)
     elif not compiling and kernels.use_native(x, weight, bias) and not torch_internals.is_transforming():
         result = _BatchNorm.apply(x, weight, bias, eps, None)
     else:
@@ -37,26 +39,47 @@ def batch_norm(
     return result
 
 
-def one_value(path: str | None, x: Tensor, where: str = "") -> BadValue:
+def one_value(path: str | None, shape: Sequence[int], where: str = "") -> BadValue:
     return BadValue(
-        f"{name(path)} saw 1 value per channel{where} (input shape {tuple(x.shape)}), which cannot be normalised "
-        "alone. Expected more than 1 value per channel when training: use batches of 2 or more, or eval mode."
+        f"{name(path)} saw 1 value per channel{where} (input shape {tuple(shape)}), which cannot be normalised alone. "
+        "Expected more than 1 value per channel when training: use micro-batches of 2 or more, or wrap the model in "
+        "wholebatch.Exact and give it a whole batch of 2 or more."
     )
 
 
 def _tracker(handle: Tensor) -> Tracker:
     tracker = find(handle)
     if tracker is None:
-        raise WholebatchError(
-            "a synchronised layer was deleted or reverted while a graph still used it. Keep it alive."
-        )
+        raise WholebatchError("a synchronised layer was deleted while a compiled graph still used it. Keep it alive.")
     return tracker
 
 
-def _collective(handle: Tensor, phase: str, width: int) -> tuple[dist.ProcessGroup, Purpose] | None:
-    tracker = _tracker(handle)
+def _collective(tracker: Tracker, phase: str, width: int) -> tuple[dist.ProcessGroup, Purpose] | None:
     group = tracker.peers("full")
     return (group, (tracker.describe(group, phase, width),)) if group else None
+
+
+def pooled_moments(tracker: Tracker, moments: Tensor, shape: Sequence[int]) -> Tensor:
+    """The moments to normalise by, given those of this rank's input, which has that `shape`."""
+    moments = moments.to(widest(moments.device)).contiguous()
+    if collective := _collective(tracker, "replay" if torch_internals.is_replaying() else "forward", shape[1]):
+        ranks.refuse_join(tracker.path)
+        moments = ranks.merge_across(collective[0], moments, collective[1])
+    if math.prod(shape) < 2 * shape[1]:  # otherwise the total is known to be enough
+        error = one_value(tracker.path, shape, " over all ranks" if collective else "")
+        if collective and not moments.is_cpu:
+            torch_internals.assert_on_device(moments[0, 0] != 1, str(error))
+        elif moments[0, 0] == 1:
+            raise error
+    return moments
+
+
+def pooled_sums(tracker: Tracker, sums: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """The gradient sums that go with `pooled_moments`. Even if this rank needs no input gradient, another may."""
+    if collective := _collective(tracker, "backward", len(sums[0])):
+        both = ranks.add_across(collective[0], torch.stack(sums), collective[1])
+        return both[0], both[1]
+    return sums
 
 
 def _like(x: Tensor, result: Tensor) -> Tensor:
@@ -69,18 +92,9 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     if handle is None:
         return native.forward(x, weight, bias, eps)
-    path, passes = _tracker(handle).path, kernels.passes_for(x, weight, bias)
+    passes = kernels.passes_for(x, weight, bias)
     with torch_internals.bookkeeping():
-        moments = passes.moments(x).to(widest(x.device)).contiguous()
-        if collective := _collective(handle, "replay" if torch_internals.is_replaying() else "forward", x.shape[1]):
-            ranks.refuse_join(path)
-            moments = ranks.merge_across(collective[0], moments, collective[1])
-        if count_of(x) < 2:  # otherwise the total is known to be enough
-            error = one_value(path, x, " over all ranks")
-            if not x.is_cpu:
-                torch_internals.assert_on_device(moments[0, 0] != 1, str(error))
-            elif moments[0, 0] == 1:
-                raise error
+        moments = pooled_moments(_tracker(handle), passes.moments(x), x.shape)
         return _like(x, passes.normalise(x, moments, weight, bias, eps)), moments
 
 
@@ -91,11 +105,8 @@ def _backward(
         return native.backward(dy, x, moments, weight, eps)
     passes = kernels.passes_for(x, weight)
     with torch_internals.bookkeeping():
-        sums = totals = passes.gradient_sums(dy, x, moments, eps)
-        # Even if this rank needs no input gradient, another may.
-        if handle is not None and (collective := _collective(handle, "backward", x.shape[1])):
-            both = ranks.add_across(collective[0], torch.stack(sums), collective[1])
-            totals = both[0], both[1]
+        sums = passes.gradient_sums(dy, x, moments, eps)
+        totals = sums if handle is None else pooled_sums(_tracker(handle), sums)
         dx = _like(x, passes.input_gradient(dy, x, moments, weight, *totals, eps)) if needs_dx else x.new_empty(0)
     return dx, *sums
 
@@ -174,7 +185,7 @@ def _differentiable_backward(
     count = moments[0].clamp(min=1).to(dtype)
     dy, centred = dy.to(dtype), x.to(dtype) - per_channel(moments[1].to(dtype), x)
     sums = totals = [term.sum(axes) for term in (dy, dy * centred, centred, centred.square())]
-    if handle is not None and (collective := _collective(handle, "higher derivative", x.shape[1])):
+    if handle is not None and (collective := _collective(_tracker(handle), "higher derivative", x.shape[1])):
         totals = _AddAcross.apply(torch.stack(sums), *collective).unbind()
     mean_dy, mean_product, drift, mean_square = (total / count for total in totals)
     # `drift` is zero but for rounding, so nothing cancels here. It is kept for its derivative.

@@ -10,7 +10,7 @@ from __future__ import annotations
 import secrets
 import threading
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -20,12 +20,12 @@ from torch import Tensor
 
 from wholebatch._base import torch_internals
 from wholebatch._base.errors import WholebatchError, name
-from wholebatch._base.moments import merge_layers
+from wholebatch._base.kernels import portable
+from wholebatch._base.moments import merge_layers, pile
 from wholebatch._core import operators, ranks
 from wholebatch._core.running import Running, update
 
 _FORMAT = 1
-_MOST_PIECES = 16  # pieces wait unmerged, which costs no operator, until there are this many
 
 _trackers: WeakValueDictionary[int, Tracker] = WeakValueDictionary()
 
@@ -43,9 +43,11 @@ class Tracker:
         self.only_patched = False  # converted by those patches alone, so removing them reverts the layer
 
         self.in_window = False
+        self.target: Tensor | None = None  # the running mean that the open window is pooling for
         self.pauses = 0
         self.pieces: list[Tensor] = []
         self.forwards = 0
+        self.divert: Callable[[Tensor, Tensor | None, Tensor | None], Tensor] | None = None  # while Exact captures
         self._lock = threading.RLock()
         self._numbers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
@@ -89,9 +91,7 @@ class Tracker:
     def add(self, moments: Tensor) -> None:
         with self._lock:
             self.forwards += 1
-            self.pieces.append(moments)
-            if len(self.pieces) >= _MOST_PIECES:
-                self.pieces = [merge_layers([self.pieces], [moments.shape[1]], moments.device)]
+            self.pieces = pile(self.pieces, moments)
 
     def take(self) -> list[Tensor]:
         """Hands over what is pending, and forgets it."""
@@ -139,9 +139,19 @@ def commit(layers: Iterable[tuple[Tracker, Running]]) -> None:
             update(buffers, moments)
 
 
+def note(tracker: Tracker, moments: Tensor, running: Running, grad_enabled: bool) -> None:
+    """Records a training forward, unless it does not count."""
+    if tracker.pauses or torch_internals.is_replaying() or torch_internals.is_inferring_shapes():
+        return
+    if tracker.patches and not grad_enabled and not torch_internals.is_inside_autograd_function():
+        return
+    tracker.record(moments, running)
+
+
 def _record(
     handle: Tensor,
     moments: Tensor,
+    x: Tensor | None,
     mean: Tensor,
     variance: Tensor,
     updates: Tensor | None,
@@ -150,18 +160,16 @@ def _record(
     compiled: bool,
 ) -> None:
     tracker = find(handle) or Tracker()  # an exported graph that has outlived its layer updates at once
-    if tracker.pauses or torch_internals.is_replaying() or torch_internals.is_inferring_shapes():
-        return
-    if tracker.patches and not grad_enabled and not torch_internals.is_inside_autograd_function():
-        return
-    with torch_internals.bookkeeping():
-        # Compiled code reuses an operator's inputs once it returns.
-        tracker.record(moments.clone() if compiled else moments, Running(mean, variance, updates, momentum))
+    if x is not None:
+        moments = portable.corrected(moments, x)
+    if compiled:  # which reuses an operator's inputs once it returns
+        moments = moments.clone()
+    note(tracker, moments, Running(mean, variance, updates, momentum), grad_enabled)
 
 
 record = operators.define(
-    "record(Tensor handle, Tensor moments, Tensor(a!) mean, Tensor(b!) variance, Tensor(c!)? updates, float? momentum, "
-    "bool grad_enabled, bool compiled) -> ()",
+    "record(Tensor handle, Tensor moments, Tensor? x, Tensor(a!) mean, Tensor(b!) variance, Tensor(c!)? updates, "
+    "float? momentum, bool grad_enabled, bool compiled) -> ()",
     _record,
     lambda *args: None,
 )

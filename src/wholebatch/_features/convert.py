@@ -6,10 +6,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from wholebatch._base.errors import BadValue, WholebatchError, name
 from wholebatch._base.torch_internals import forward_hook_tables
-from wholebatch._core import ranks, subclasses
+from wholebatch._core import fairscale, ranks, subclasses
 from wholebatch._core.classes import converted, recipe_of
 from wholebatch._core.layer import Layer, check_options, idle_group
 from wholebatch._core.tracker import Tracker
@@ -37,7 +38,7 @@ def convert(model: Model, *, sync: str | None = None, group: ranks.Group = None,
     refuse_in_window(found, "convert")
     skipped = _skipped(model, skip)
     # A layer that had to be skipped once stays skipped, so that converting again is harmless.
-    skipped |= {layer for _, layer in found if SKIPPED in vars(layer) and _obstacle(layer)}
+    skipped |= {layer for _, layer in found if SKIPPED in vars(layer) and obstacle(layer)}
     layers = [(path, layer) for path, layer in found if layer not in skipped]
     refuse_unconvertible(layers, "or leave it alone with skip=[{path!r}]")
     if group is not None and sync is None and layers and not any(_syncs(layer) for _, layer in layers):
@@ -60,7 +61,9 @@ def revert(model: Model) -> Model:
     layers = batch_norms(model)
     refuse_in_window(layers, "revert")
     for path, layer in layers:
-        if isinstance(layer, Layer) and issubclass(recipe_of(type(layer))[0], Layer):
+        if isinstance(layer, Layer) and layer._wholebatch.pauses:
+            raise WholebatchError(f"cannot revert {name(path)} inside paused(). Leave that block first.")
+        if isinstance(layer, Layer) and issubclass(recipe_of(_class_of(layer))[0], Layer):
             raise WholebatchError(
                 f"cannot revert {name(path)}: its class, {type(layer).__name__}, is built on a wholebatch layer. "
                 "Build the model with stock layers and load this one's state_dict into it."
@@ -88,19 +91,19 @@ def _skipped(model: nn.Module, skip: Iterable[str]) -> set[nn.Module]:
     return skipped
 
 
-def _obstacle(layer: nn.Module) -> str | None:
+def obstacle(layer: nn.Module) -> str | None:
     if isinstance(layer, torch.jit.ScriptModule):
         return "it is compiled TorchScript"
     if isinstance(layer, Layer):
         return None
     if "forward" in vars(layer) and _wrapped_forward(layer) is None:
         return "its forward was replaced on the instance"
-    return subclasses.obstacle(type(layer))
+    return subclasses.obstacle(_class_of(layer))
 
 
 def refuse_unconvertible(layers: Iterable[tuple[str, nn.Module]], way_out: str) -> None:
     for path, layer in layers:
-        if reason := _obstacle(layer):
+        if reason := obstacle(layer):
             raise WholebatchError(
                 f"cannot convert {name(path)} ({type(layer).__name__}) faithfully: {reason}. Make it normalise "
                 f"through super().forward(x) alone, {way_out.format(path=path)}."
@@ -113,9 +116,10 @@ def adopt(layer: Any, path: str | None, mixin: type | None = None) -> Tracker:
         new = layer._wholebatch = Tracker()
         if isinstance(layer, nn.SyncBatchNorm):
             new.sync, new.group = "full", layer.process_group
-        _map_hooks(layer, lambda hook: _Muted(hook) if _is_fairscale_patch(hook) else hook)
-    stock, present = recipe_of(type(layer))
-    _set_class(layer, converted(stock, mixin or present))
+        _map_hooks(layer, fairscale.mute)
+    stock, present = recipe_of(_class_of(layer))
+    if (cls := converted(stock, mixin or present)) is not _class_of(layer):
+        _set_class(layer, cls)
     vars(layer).pop(SKIPPED, None)
     tracker: Tracker = layer._wholebatch
     tracker.path = path or tracker.path
@@ -126,8 +130,8 @@ def release(layer: Any) -> None:
     """Undoes `adopt`."""
     vars(layer).pop(SKIPPED, None)
     if isinstance(layer, Layer):
-        _set_class(layer, recipe_of(type(layer))[0])
-        _map_hooks(layer, lambda hook: hook.hook if isinstance(hook, _Muted) else hook)
+        _set_class(layer, recipe_of(_class_of(layer))[0])
+        _map_hooks(layer, fairscale.unmute)
         del layer._wholebatch
 
 
@@ -139,26 +143,17 @@ def _wrapped_forward(layer: nn.Module) -> functools.partial[Any] | None:
     return None
 
 
+def _class_of(layer: nn.Module) -> type:
+    return type(layer).__bases__[0] if parametrize.is_parametrized(layer) else type(layer)
+
+
 def _set_class(layer: nn.Module, cls: Any) -> None:
     wrapper = _wrapped_forward(layer)
+    if parametrize.is_parametrized(layer):  # PyTorch expects the class that it made to stay on top
+        cls = type(type(layer).__name__, (cls,), dict(vars(type(layer))))
     layer.__class__ = cls
     if wrapper is not None:
         vars(layer)["forward"] = functools.partial(wrapper.func, cls.forward, *wrapper.args[1:], **wrapper.keywords)
-
-
-class _Muted:
-    """Holds the place of a hook of fairscale's patch, which turns tracking off in the only pass that records."""
-
-    def __init__(self, hook: Callable[..., Any]) -> None:
-        self.hook = hook
-
-    def __call__(self, *_: Any) -> None:
-        return None
-
-
-def _is_fairscale_patch(hook: object) -> bool:
-    home, title = getattr(hook, "__module__", ""), getattr(hook, "__qualname__", "")
-    return str(home).startswith("fairscale.") and title.startswith("patch_batchnorm.")
 
 
 def _map_hooks(layer: nn.Module, change: Callable[[Any], Any]) -> None:

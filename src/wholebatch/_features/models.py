@@ -13,6 +13,16 @@ from wholebatch._core.layer import Layer
 SKIPPED = "_wholebatch_skipped"  # an attribute, so that copies and pickles keep it
 
 
+class Wrapper(nn.Module):
+    """A module that stands in another's place in the tree, as `Exact` does."""
+
+    module: nn.Module
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    return unwrapped(module.module) if isinstance(module, Wrapper) else module
+
+
 def is_batch_norm(module: nn.Module) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
         return all(hasattr(module, key) for key in ("running_mean", "num_batches_tracked")) and (
@@ -28,7 +38,10 @@ def batch_norms(model: nn.Module) -> list[tuple[str, Any]]:
     """Every BatchNorm under `model`, itself included, with its path. A shared layer is listed once."""
     if not isinstance(model, nn.Module):
         raise BadValue(f"expected an nn.Module, not {type(model).__name__}. Wrap several in an nn.ModuleList.")
-    return [(path, module) for path, module in model.named_modules() if is_batch_norm(module)]
+    paths: dict[nn.Module, str] = {}
+    for path, module in model.named_modules():
+        paths.setdefault(unwrapped(module), path)
+    return [(path, module) for module, path in paths.items() if is_batch_norm(module)]
 
 
 def refuse_in_window(layers: Iterable[tuple[str, Any]], action: str) -> None:

@@ -7,10 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wholebatch._base.torch_internals import bookkeeping, copy_all
+from wholebatch._base.torch_internals import bookkeeping, copy_all, real_tensors
 from wholebatch._core.layer import Layer
 from wholebatch._core.tracker import Tracker
 from wholebatch._features.models import TemporaryHook, batch_norms
+
+_stock_pauses: list[nn.Module] = []
+
+
+def is_paused(layer: nn.Module) -> bool:
+    """Whether a stock layer is paused. A converted one knows for itself."""
+    return layer in _stock_pauses
 
 
 @contextmanager
@@ -55,11 +62,13 @@ def _undo_updates(layer: Any) -> Iterator[None]:
 
     def restore() -> None:
         if saved:
-            with bookkeeping():
+            with real_tensors(), bookkeeping():  # even while Exact is capturing
                 copy_all([getattr(layer, key) for key in saved], list(saved.values()))
 
     save()
     with ExitStack() as undo:
+        _stock_pauses.append(layer)
+        undo.callback(_stock_pauses.remove, layer)
         undo.callback(restore)  # for compiled and scripted code, which runs no hook
         if not isinstance(layer, torch.jit.ScriptModule):
             undo.enter_context(layer.register_forward_pre_hook(TemporaryHook(save)))  # a lazy layer has just filled in

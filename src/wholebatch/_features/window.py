@@ -39,7 +39,7 @@ class Window:
             for path, layer in layers:
                 if isinstance(layer, Layer):
                     self._layers.append(layer)
-                    layer._wholebatch.in_window = True
+                    layer._wholebatch.in_window, layer._wholebatch.target = True, layer.running_mean
                     if layer._wholebatch.path is None:
                         layer._wholebatch.path = path or None
         for path, layer in stock:  # frozen now, but it could be switched to training in mid-window
@@ -67,7 +67,7 @@ class Window:
         finally:
             self.discard()
             for layer in self._layers:
-                layer._wholebatch.in_window = False
+                layer._wholebatch.in_window, layer._wholebatch.target = False, None
             self._layers = None
             self._undo.close()
 

@@ -108,8 +108,7 @@ class _UntilBackward(_Deferring):
         """Elements pending, per channel."""
         return self._pending()[0, 0].long()
 
-    def _train(self, x: Tensor) -> Tensor:
-        y = super()._train(x)
+    def _wholebatch_normalised(self, y: Tensor) -> Tensor:
         if torch.is_grad_enabled():
             if not y.requires_grad:  # nothing up to here trains, but the layer must still hear of the backward pass
                 y = y + y.new_zeros(()).requires_grad_()

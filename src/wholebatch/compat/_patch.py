@@ -23,6 +23,12 @@ class _Handle:
         self._tracker.patches += 1
         self._tracker.only_patched |= was_stock
 
+    def __enter__(self) -> "_Handle":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
     def remove(self) -> None:
         """Undoes the patch on one layer."""
         tracker = self._tracker
@@ -35,17 +41,12 @@ class _Handle:
         self._active = False
 
 
-def _opted_out(layer: nn.Module) -> bool:
-    # Our own class has the attribute too, for fairscale to see.
-    return any(_OPT_OUT in vars(owner) for owner in (layer, *type(layer).__mro__) if owner is not Layer)
-
-
 def patch_batchnorm(module: nn.Module) -> list[_Handle]:
     """Makes the BatchNorm layers under `module` record once under any checkpointing, and not under a plain `no_grad`.
 
     Layers with a `disable_patch_batchnorm` attribute are skipped. Returns handles whose `remove()` undoes the patch.
     """
-    layers = [(path, x) for path, x in batch_norms(module) if not _opted_out(x) and SKIPPED not in vars(x)]
+    layers = [(path, x) for path, x in batch_norms(module) if not hasattr(x, _OPT_OUT) and SKIPPED not in vars(x)]
     refuse_in_window(layers, "patch")
     refuse_unconvertible(layers, f"or leave it alone by setting {_OPT_OUT} = True on it")
     return [_Handle(layer, path) for path, layer in layers]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from wholebatch._base.errors import WholebatchError
 
 try:
-    from wholebatch._base.kernels import _cpu
+    import wholebatch._base.kernels._cpu as _cpu
 
     instruction_sets = _cpu.instruction_sets()
     missing = None

@@ -40,7 +40,21 @@ def moments(x: Tensor) -> Tensor:
         torch.batch_norm_update_stats(x, result[1], result[2], 1.0)
     elif count_of(x) == 1:
         result[1] = x.flatten()
-    return result
+    return corrected(result, x) if may_drift(x, result) else result
+
+
+def may_drift(x: Tensor, moments: Tensor) -> bool:
+    """On the CPU, stock kernels add channels-last rows one by one in float32. A mean of 1e4 then ruins the variance."""
+    return x.is_cpu and moments.dtype == torch.float32 and x.stride(1) == 1
+
+
+def corrected(moments: Tensor, x: Tensor) -> Tensor:
+    """`moments`, taken again by a slower method if the drift in their mean could show in their variance."""
+    count = count_of(x)
+    if count < 128 or not (moments[1].square() * (count * 2**-26) ** 2 > 1e-5 * moments[2]).any().tolist():
+        return moments
+    variance, mean = torch.var_mean(x.float(), [0, *range(2, x.dim())])
+    return torch.stack((moments[0], mean, variance))
 
 
 def normalise(x: Tensor, moments: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
@@ -52,6 +66,8 @@ def gradient_sums(dy: Tensor, x: Tensor, moments: Tensor, eps: float) -> tuple[T
     dtype = working_dtype(x)
     if not x.numel():
         return x.new_zeros(x.shape[1], dtype=dtype), x.new_zeros(x.shape[1], dtype=dtype)
+    if dy.stride() != x.stride():  # the CPU kernel misreads one channels-last sample whose batch stride is unusual
+        dy = torch.empty_like(x).copy_(dy)
     invstd = (biased_variance(moments) + eps).rsqrt()
     return torch_internals.batch_norm_sums(dy, x, moments[1].to(dtype), invstd.to(dtype))
 
