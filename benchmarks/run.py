@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
-SECTIONS = ["layer"]
+SECTIONS = ["layer", "exact_speed", "exact_memory"]
 # glibc otherwise returns large blocks to the system on every call, and page faults swamp the timings.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**31 - 1), "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 

@@ -13,7 +13,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-models", action="store_true", help="run Exact on the full list of real models")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("all_models") and not item.config.getoption("--all-models"):
+        pytest.skip("needs --all-models")
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no GPU")
 

@@ -8,10 +8,12 @@ from wholebatch._cli.main import main
 
 def test_the_demo(capsys):
     assert main(["demo", "--steps", "2"]) == 0
-    rows = {words[0]: words[1:] for line in capsys.readouterr().out.splitlines() if (words := line.split())}
-    assert [rows[method][0] for method in ("unsplit", "stock", "wholebatch")] == ["1", "16", "1"]
-    assert rows["wholebatch"][1] == "0.00%" != rows["stock"][1]
-    assert "native" in rows["wholebatch"]
+    rows = {" ".join(words[:2]): words[2:] for line in capsys.readouterr().out.splitlines() if (words := line.split())}
+    assert rows["unsplit 32"][:3] == rows["Exact 1"][:3] == rows["Exact 2"][:3] == ["1", "1.000", "0.0%"]
+    assert (rows["stock 2"][0], rows["accumulate 2"][0]) == ("32", "1")
+    assert float(rows["accumulate 1"][1]) < 0.9
+    assert float(rows["accumulate 2"][2][:-1]) < float(rows["stock 2"][2][:-1])
+    assert "native" in rows["Exact 1"]
 
 
 def test_a_missing_extra_is_one_line(capsys, monkeypatch):

@@ -171,3 +171,29 @@ def test_the_tracing_front_end(rank):
         engine.step(torch.cat(pieces)) if rank == 0 else engine.step(target=torch.cat(pieces))
     train_oracle(oracle, pieces)
     same_buffers(model[rank], oracle[rank])
+
+
+@pytest.mark.parametrize("sizes", [(5, 3), (1, 6), (4, 0, 2)], ids=str)
+@on_ranks()
+def test_ddp_around_exact_with_ranks_as_one_batch(rank, device, sizes):
+    from test_exact import GRAPHS, Net
+
+    for graph in ("residual", "parallel", "(N, C)"):
+        model, oracle = pair(Net(GRAPHS[graph]), device=device, sync="full")
+        ddp = DistributedDataParallel(wb.Exact(model, 2), find_unused_parameters=True)
+        for _ in range(2):
+            pieces = skewed(sizes, 4, 4, 4, device=device)
+            y, expected = ddp(pieces[rank]), oracle(torch.cat(pieces))
+            (loss(y) * len(sizes)).backward()
+            loss(expected).backward()
+            close(y, expected.split(sizes)[rank])
+            same_gradients(model, oracle)
+            same_buffers(model, oracle)
+
+
+@on_ranks(2)
+def test_exact_refuses_engines_inside_it(rank):
+    mesh = init_device_mesh("cpu", (2,))
+    for inner in (DistributedDataParallel(network()), fully_shard(network(), mesh=mesh)):
+        with pytest.raises(wb.WholebatchError, match=r"layer '0'.*DDP\(Exact"):
+            wb.Exact(nn.Sequential(inner), 2)(torch.randn(4, 3, 2, 2))

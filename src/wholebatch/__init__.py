@@ -4,6 +4,7 @@ from wholebatch import compat
 from wholebatch._base.errors import WholebatchError
 from wholebatch._base.kernels import get_backend, set_backend
 from wholebatch._core.layer import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from wholebatch._exact.module import Exact
 from wholebatch._features.convert import convert, revert
 from wholebatch._features.pause import paused
 from wholebatch._features.window import accumulate
@@ -14,6 +15,7 @@ __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
+    "Exact",
     "WholebatchError",
     "accumulate",
     "compat",

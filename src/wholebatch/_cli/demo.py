@@ -18,8 +18,9 @@ from torch.utils.checkpoint import checkpoint
 
 import wholebatch as wb
 from wholebatch._base.kernels import describe_backend
+from wholebatch._cli.measures import cosine, distance, gradients, statistics
 
-BATCH, MICROBATCH, WIDTH, HELD_OUT = 32, 4, 16, 450
+BATCH, WIDTH, HELD_OUT = 32, 16, 450
 
 
 class Digits(NamedTuple):
@@ -53,78 +54,77 @@ def _digits() -> tuple[Digits, Digits]:
     return Digits(images[HELD_OUT:], labels[HELD_OUT:]), Digits(images[:HELD_OUT], labels[:HELD_OUT])
 
 
-def _backward(model: nn.Module, x: Tensor, y: Tensor, method: str) -> None:
-    if method == "unsplit":
+def _backward(model: nn.Module, x: Tensor, y: Tensor, method: str, microbatch: int) -> None:
+    if method in ("unsplit", "Exact"):
         F.cross_entropy(model(x), y).backward()
         return
-    with wb.accumulate(model) if method == "wholebatch" else nullcontext():
-        for piece, labels in zip(x.split(MICROBATCH), y.split(MICROBATCH), strict=True):
+    with wb.accumulate(model) if method == "accumulate" else nullcontext():
+        for piece, labels in zip(x.split(microbatch), y.split(microbatch), strict=True):
             output = checkpoint(model, piece, use_reentrant=False)
             (F.cross_entropy(output, labels, reduction="sum") / len(x)).backward()
 
 
-def _statistics(model: nn.Module) -> Tensor:
-    return torch.cat([buffer.double() for buffer in model.buffers() if buffer.is_floating_point()])
-
-
-def _train(method: str, steps: int, train: Digits, test: Digits, advance: Callable[[], None]) -> list[str]:
+def _train(
+    method: str, microbatch: int, steps: int, train: Digits, test: Digits, advance: Callable[[], None]
+) -> list[str]:
     """One row of the table."""
     model = _network()
     oracle = copy.deepcopy(model).double()  # follows the weights, and sees each batch once and whole
-    if method == "wholebatch":
+    if method == "accumulate":
         wb.convert(model)
+    elif method == "Exact":
+        model = wb.Exact(model, microbatch)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    draws, seconds = torch.Generator().manual_seed(0), 0.0
+    draws, seconds, agreement = torch.Generator().manual_seed(0), 0.0, 0.0
     for _ in range(steps):
         chosen = torch.randperm(len(train.labels), generator=draws)[:BATCH]
         x, y = train.images[chosen], train.labels[chosen]
-        with torch.no_grad():
-            oracle.load_state_dict(dict(model.named_parameters()), strict=False)
-            oracle(x.double())
+        oracle.load_state_dict(dict(model.named_parameters()), strict=False)
+        oracle.zero_grad()
+        _backward(oracle, x.double(), y, "unsplit", BATCH)
         start = time.perf_counter()
         optimizer.zero_grad()
-        _backward(model, x, y, method)
+        _backward(model, x, y, method, microbatch)
         optimizer.step()
         schedule.step()
         seconds += time.perf_counter() - start
+        agreement += cosine(gradients(model), gradients(oracle)) / steps
         advance()
 
     with torch.no_grad():
         wrong = (model.eval()(test.images).argmax(1) != test.labels).float().mean()
-    first, expected = model.get_submodule("1"), oracle.get_submodule("1")
-    errors = [
-        (_statistics(a) - _statistics(b)).norm() / _statistics(b).norm()
-        for a, b in ((first, expected), (model, oracle))
-    ]
     return [
         method,
-        f"{int(first.get_buffer('num_batches_tracked')) / steps:g}",
-        *(f"{error:.2%}" for error in errors),
+        str(microbatch),
+        f"{int(model.get_buffer('1.num_batches_tracked')) / steps:g}",
+        f"{agreement:.3f}",
+        f"{distance(statistics(model), statistics(oracle)):.1%}",
         f"{wrong:.1%}",
         f"{seconds:.1f} s",
-        describe_backend() if method == "wholebatch" else "PyTorch",
+        "PyTorch" if method in ("unsplit", "stock") else describe_backend(),
     ]
 
 
 def run(steps: int) -> None:
-    console, methods = Console(markup=False, highlight=False), ["unsplit", "stock", "wholebatch"]
-    console.print(
-        f"Handwritten digits: {steps} steps of {BATCH} images, in checkpointed micro-batches of {MICROBATCH}."
-    )
-    table = Table(box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
+    console = Console(markup=False, highlight=False)
+    console.print(f"A small residual network on handwritten digits: {steps} steps of {BATCH} images.")
+    table = Table(box=box.SIMPLE_HEAD, padding=0)
     table.add_column("BatchNorm")
-    for title in ("updates\nper step", "stats error,\nfirst layer", "stats error,\nall layers", "test\nerror", "time"):
+    for title in ("micro-\nbatch", "updates\nper step", "gradient\nagreement", "stats\nerror", "test\nerror", "time"):
         table.add_column(title, justify="right")
     table.add_column("back end", no_wrap=True)
     train, test = _digits()
+    runs = [("unsplit", BATCH), *((method, size) for size in (2, 1) for method in ("stock", "accumulate", "Exact"))]
     with Progress(console=Console(stderr=True)) as progress:
-        task = progress.add_task("training", total=steps * len(methods))
-        for method in methods:
-            table.add_row(*_train(method, steps, train, test, lambda: progress.advance(task)))
+        task = progress.add_task("training", total=steps * len(runs))
+        for method, size in runs:
+            row = _train(method, size, steps, train, test, lambda: progress.advance(task))
+            table.add_row(*row, end_section=method in ("unsplit", "Exact") and size > 1)
     console.print(table)
     console.print(
-        "Stats error is the running statistics' distance from those of stock BatchNorm in float64 on the unsplit "
-        "batch. Pooling corrects them for what each layer saw. It does not change the gradients, so it barely moves "
-        "accuracy: each micro-batch is still normalised alone, which also alters what deeper layers see."
+        "Gradient agreement (the mean cosine) and the error of the running statistics are against stock BatchNorm in "
+        "float64 on the unsplit batch. 'stock' and 'accumulate' run checkpointed micro-batches. wholebatch.accumulate "
+        "pools the statistics of what each layer saw, but every micro-batch is still normalised alone, so the "
+        "gradients are stock's. wholebatch.Exact gives the unsplit batch's."
     )

@@ -23,7 +23,7 @@ def _parser() -> argparse.ArgumentParser:
 
     about = "train a small network on scikit-learn's digits, with and without wholebatch"
     demo = commands.add_parser("demo", help=about, description=about)
-    demo.add_argument("--steps", type=_positive, default=100, help="optimizer steps per run (default: %(default)s)")
+    demo.add_argument("--steps", type=_positive, default=60, help="optimizer steps per run (default: %(default)s)")
     return parser
 
 
