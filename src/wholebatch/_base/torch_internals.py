@@ -1,4 +1,4 @@
-"""Every private PyTorch name that wholebatch relies on. tests/test_torch_internals.py pins each one."""
+"""With regions.py, every private PyTorch name that wholebatch relies on. tests/test_torch_internals.py pins them."""
 
 import functools
 import sys
@@ -35,7 +35,7 @@ except ImportError as error:
 StockBatchNorm = _BatchNorm
 
 
-def _callers() -> Iterator[FrameType]:
+def callers() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
         yield frame
@@ -49,10 +49,11 @@ def is_replaying() -> bool:
     if _top_saved_tensors_default_hooks(True) is None:
         return False
     # Reading a checkpointed `grad_fn._saved_*` by hand, as graph viewers do, recomputes outside any backward pass.
-    return any(
-        frame.f_code.co_name == "unpack_hook" and frame.f_globals.get("__name__") == "torch.utils.checkpoint"
-        for frame in _callers()
-    )
+    return any(map(is_checkpoint_unpacking, callers()))
+
+
+def is_checkpoint_unpacking(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "unpack_hook" and frame.f_globals.get("__name__") == "torch.utils.checkpoint"
 
 
 def is_inferring_shapes() -> bool:
@@ -61,7 +62,7 @@ def is_inferring_shapes() -> bool:
     if stage is None:
         return False
     names = vars(stage)
-    return any(frame.f_globals is names and "inference" in frame.f_code.co_name for frame in _callers())
+    return any(frame.f_globals is names and "inference" in frame.f_code.co_name for frame in callers())
 
 
 def is_inside_autograd_function() -> bool:

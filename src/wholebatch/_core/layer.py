@@ -18,8 +18,11 @@ from wholebatch._base.kernels import portable
 from wholebatch._base.moments import count_of, working_dtype
 from wholebatch._base.torch_internals import StockBatchNorm, is_replaying, is_replica, member_tables
 from wholebatch._core import fairscale, normalise, ranks
+from wholebatch._core.masks import mask_for, masked_exact
 from wholebatch._core.running import Running
-from wholebatch._core.tracker import Tracker, record
+from wholebatch._core.tracker import Tracker, check_mask, record
+
+_ALONE = Tracker()  # for a frozen layer, which never communicates
 
 
 def check_options(sync: object, group: object) -> None:
@@ -82,15 +85,13 @@ class Layer(StockBatchNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         _check_input(self, input)
+        mask = None if self._wholebatch.masking is None else _mask(self._wholebatch, input)
+        x = input if mask is None else torch.where(mask, input, 0)  # not a product, which would keep a NaN
         if self.training or self.running_mean is None:
-            return self._wholebatch_normalised(_by_batch(self, input))
-        mean: Tensor = self.running_mean
-        weight: Tensor | None = self.weight
-        bias: Tensor | None = self.bias
-        if weight is not None and weight.dtype != mean.dtype:
-            # FSDP's mixed precision casts parameters and not buffers, which stock BatchNorm refuses on the CPU.
-            weight, bias = weight.to(mean.dtype), None if bias is None else bias.to(mean.dtype)
-        return F.batch_norm(input, mean, self.running_var, weight, bias, False, self.momentum or 0.0, self.eps)
+            y = self._wholebatch_normalised(_by_batch(self, x, mask))
+        else:
+            y = _by_running_statistics(self, x, self.running_mean)
+        return y if mask is None else torch.where(mask, y, 0)
 
     def _wholebatch_normalised(self, y: Tensor) -> Tensor:
         """For mixins. Every name on this class could collide with a subclass's, so the helpers are functions."""
@@ -131,7 +132,29 @@ class Layer(StockBatchNorm):
         return stock if sync == "off" else f"{stock}, sync={sync!r}"
 
 
-def _by_batch(layer: Layer, x: Tensor) -> Tensor:
+def _mask(tracker: Tracker, x: Tensor) -> Tensor | None:
+    assert tracker.masking is not None
+    if torch.compiler.is_compiling():
+        block = tracker.masking.block
+        if not torch.compiler.is_exporting():
+            check_mask(tracker.handle, tracker.masking.token)
+    else:
+        block = tracker.masking.choose(tracker.path)
+    if block is not None and tracker.divert is not None:
+        raise masked_exact(tracker.path)
+    return None if block is None else mask_for(block, x)
+
+
+def _by_running_statistics(layer: Layer, x: Tensor, mean: Tensor) -> Tensor:
+    weight: Tensor | None = layer.weight
+    bias: Tensor | None = layer.bias
+    if weight is not None and weight.dtype != mean.dtype:
+        # FSDP's mixed precision casts parameters and not buffers, which stock BatchNorm refuses on the CPU.
+        weight, bias = weight.to(mean.dtype), None if bias is None else bias.to(mean.dtype)
+    return F.batch_norm(x, mean, layer.running_var, weight, bias, False, layer.momentum or 0.0, layer.eps)
+
+
+def _by_batch(layer: Layer, x: Tensor, mask: Tensor | None) -> Tensor:
     tracker = layer._wholebatch
     if layer.eps <= 0:
         raise BadValue(f"{name(tracker.path)} has eps={layer.eps}. It must be positive in training.")
@@ -141,13 +164,15 @@ def _by_batch(layer: Layer, x: Tensor) -> Tensor:
     if not torch.compiler.is_compiling() and tracker.in_window and layer.training and not tracker.pauses:
         _check_target(layer)
     if not layer.training:  # frozen, with no running statistics
+        if mask is not None:
+            return normalise.batch_norm(x, weight, bias, layer.eps, _ALONE, mask)[0]
         if count_of(x) == 1:
             raise normalise.one_value(tracker.path, x.shape)
         return F.batch_norm(x, None, None, weight, bias, True, 0.0, layer.eps)
-    y, moments = normalise.batch_norm(x, weight, bias, layer.eps, tracker)
+    y, moments = normalise.batch_norm(x, weight, bias, layer.eps, tracker, mask)
     mean = layer.running_mean
     if layer.track_running_stats and mean is not None:
-        doubtful = x.detach() if portable.may_drift(x, moments) else None
+        doubtful = x.detach() if mask is None and portable.may_drift(x, moments) else None
         buffers = mean, layer.running_var, layer.num_batches_tracked
         record(
             tracker.handle,

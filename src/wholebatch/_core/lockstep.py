@@ -51,7 +51,8 @@ class Lockstep:
             work = launch()
             while on_host and not _finishes(work):
                 self._look_for_dissent(purpose)
-            work.wait()
+            if work is not None:  # a collective that has no asynchronous form
+                work.wait()
         except WholebatchError:
             raise
         except RuntimeError as error:

@@ -22,18 +22,18 @@ from wholebatch._core.tracker import Tracker, find
 
 
 def batch_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, tracker: Tracker
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, tracker: Tracker, mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The output, and the moments that normalised it."""
+    """The output and its moments. Where `mask` is false, `x` and the output's gradient must be zero."""
     compiling = torch.compiler.is_compiling()
     result: tuple[Tensor, Tensor]
     # Compiled code may run after a process group has started, so it leaves that question to the operator.
-    if tracker.sync == "full" and (compiling or tracker.peers("full")):
-        result = _BatchNorm.apply(kernels.dense(x), weight, bias, eps, tracker.handle)
+    if mask is not None or (tracker.sync == "full" and (compiling or tracker.peers("full"))):
+        result = _BatchNorm.apply(kernels.dense(x), weight, bias, eps, tracker.handle, mask)
     elif count_of(x) == 1:
         raise one_value(tracker.path, x.shape)
     elif not compiling and kernels.use_native(x, weight, bias) and not torch_internals.is_transforming():
-        result = _BatchNorm.apply(x, weight, bias, eps, None)
+        result = _BatchNorm.apply(x, weight, bias, eps, None, None)
     else:
         result = portable.batch_norm(x, weight, bias, eps)
     return result
@@ -59,17 +59,17 @@ def _collective(tracker: Tracker, phase: str, width: int) -> tuple[dist.ProcessG
     return (group, (tracker.describe(group, phase, width),)) if group else None
 
 
-def pooled_moments(tracker: Tracker, moments: Tensor, shape: Sequence[int]) -> Tensor:
+def pooled_moments(tracker: Tracker, moments: Tensor, shape: Sequence[int], masked: bool = False) -> Tensor:
     """The moments to normalise by, given those of this rank's input, which has that `shape`."""
     moments = moments.to(widest(moments.device)).contiguous()
     if collective := _collective(tracker, "replay" if torch_internals.is_replaying() else "forward", shape[1]):
         ranks.refuse_join(tracker.path)
         moments = ranks.merge_across(collective[0], moments, collective[1])
-    if math.prod(shape) < 2 * shape[1]:  # otherwise the total is known to be enough
-        error = one_value(tracker.path, shape, " over all ranks" if collective else "")
-        if collective and not moments.is_cpu:
+    if masked or math.prod(shape) < 2 * shape[1]:  # otherwise the total is known to be enough
+        error = one_value(tracker.path, shape, " over all ranks" * bool(collective) + " outside the padding" * masked)
+        if (collective or masked) and not moments.is_cpu:
             torch_internals.assert_on_device(moments[0, 0] != 1, str(error))
-        elif moments[0, 0] == 1:
+        elif moments[0, :1].tolist() == [1]:
             raise error
     return moments
 
@@ -88,13 +88,14 @@ def _like(x: Tensor, result: Tensor) -> Tensor:
 
 
 def _forward(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, handle: Tensor | None
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, handle: Tensor | None, mask: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     if handle is None:
         return native.forward(x, weight, bias, eps)
     passes = kernels.passes_for(x, weight, bias)
     with torch_internals.bookkeeping():
-        moments = pooled_moments(_tracker(handle), passes.moments(x), x.shape)
+        local = passes.moments(x) if mask is None else portable.masked_moments(x, mask)
+        moments = pooled_moments(_tracker(handle), local, x.shape, mask is not None)
         return _like(x, passes.normalise(x, moments, weight, bias, eps)), moments
 
 
@@ -122,7 +123,7 @@ def _fake_backward(dy: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
 
 
 _forward_operator = operators.define(
-    "forward(Tensor x, Tensor? weight, Tensor? bias, float eps, Tensor? handle) -> (Tensor, Tensor)",
+    "forward(Tensor x, Tensor? weight, Tensor? bias, float eps, Tensor? handle, Tensor? mask) -> (Tensor, Tensor)",
     _forward,
     _fake_forward,
 )
@@ -137,10 +138,16 @@ _backward_operator = operators.define(
 class _BatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, handle: Tensor | None
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        eps: float,
+        handle: Tensor | None,
+        mask: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        y, moments = _forward_operator(x, weight, bias, eps, handle)
-        ctx.save_for_backward(x, weight, moments)
+        y, moments = _forward_operator(x, weight, bias, eps, handle, mask)
+        ctx.save_for_backward(x, weight, moments, mask)
         ctx.eps, ctx.handle = eps, handle
         if handle is not None and not torch.compiler.is_compiling():
             ctx.tracker = find(handle)  # the graph may outlive the layer
@@ -149,16 +156,17 @@ class _BatchNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, moments = ctx.saved_tensors
+        x, weight, moments, mask = ctx.saved_tensors
         needs_dx, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         if not torch.compiler.is_compiling() and (torch.is_grad_enabled() or torch_internals.is_batched(dy)):
-            dx, sum_dy, sum_dy_xhat = _differentiable_backward(dy, x, moments, weight, ctx.eps, ctx.handle)
+            dx, sum_dy, sum_dy_xhat = _differentiable_backward(dy, x, moments, weight, ctx.eps, ctx.handle, mask)
         else:
             dx, sum_dy, sum_dy_xhat = _backward_operator(dy, x, moments, weight, ctx.eps, needs_dx, ctx.handle)
         return (
             dx if needs_dx else None,
             sum_dy_xhat if needs_weight else None,
             sum_dy if needs_bias else None,
+            None,
             None,
             None,
         )
@@ -178,12 +186,19 @@ class _AddAcross(torch.autograd.Function):
 
 
 def _differentiable_backward(
-    dy: Tensor, x: Tensor, moments: Tensor, weight: Tensor | None, eps: float, handle: Tensor | None
+    dy: Tensor,
+    x: Tensor,
+    moments: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    handle: Tensor | None,
+    mask: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The backward pass in plain operators, taking the moments again so that autograd sees them depend on x."""
     dtype, axes = working_dtype(x), [0, *range(2, x.dim())]
     count = moments[0].clamp(min=1).to(dtype)
     dy, centred = dy.to(dtype), x.to(dtype) - per_channel(moments[1].to(dtype), x)
+    centred = centred if mask is None else centred * mask
     sums = totals = [term.sum(axes) for term in (dy, dy * centred, centred, centred.square())]
     if handle is not None and (collective := _collective(_tracker(handle), "higher derivative", x.shape[1])):
         totals = _AddAcross.apply(torch.stack(sums), *collective).unbind()

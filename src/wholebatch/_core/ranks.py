@@ -61,8 +61,7 @@ def _consecutive(size: int) -> dist.ProcessGroup | None:
     made = _subgroups.setdefault(world, {})
     if size not in made:
         check_group(size)
-        device = torch.device("cuda" if dist.get_backend() == "nccl" else "cpu")
-        made[size], _ = dist.new_subgroups(size, timeout=torch_internals.group_timeout(world, device))
+        made[size], _ = dist.new_subgroups(size, timeout=torch_internals.group_timeout(world, _device_of(world)))
     group: dist.ProcessGroup = made[size]
     return group
 
@@ -97,3 +96,15 @@ def add_across(group: dist.ProcessGroup, values: Tensor, purpose: Purpose) -> Te
     total = values.to(widest(values.device), copy=True, memory_format=torch.contiguous_format)
     _run(group, purpose, lambda: dist.all_reduce(total, group=group, async_op=True), total)
     return total.to(values.dtype)
+
+
+def gather_objects(group: dist.ProcessGroup, mine: object, purpose: Purpose) -> dict[int, Any]:
+    """Each rank's object, by its rank in the world."""
+    everyone: list[Any] = [None] * group.size()
+    timeout = torch_internals.group_timeout(group, _device_of(group))
+    lockstep(group).run(purpose, lambda: dist.all_gather_object(everyone, mine, group), timeout, on_host=False)
+    return dict(zip(dist.get_process_group_ranks(group), everyone, strict=True))
+
+
+def _device_of(group: dist.ProcessGroup | None) -> torch.device:
+    return torch.device("cuda" if dist.get_backend(group) == "nccl" else "cpu")

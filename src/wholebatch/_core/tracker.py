@@ -23,6 +23,7 @@ from wholebatch._base.errors import WholebatchError, name
 from wholebatch._base.kernels import portable
 from wholebatch._base.moments import merge_layers, pile
 from wholebatch._core import operators, ranks
+from wholebatch._core.masks import Masking, lost_mask
 from wholebatch._core.running import Running, update
 
 _FORMAT = 1
@@ -44,6 +45,8 @@ class Tracker:
 
         self.in_window = False
         self.target: Tensor | None = None  # the running mean that the open window is pooling for
+        self.check_window: Callable[[], None] | None = None  # closes the window if its owner has gone
+        self.masking: Masking | None = None
         self.pauses = 0
         self.pieces: list[Tensor] = []
         self.forwards = 0
@@ -101,6 +104,8 @@ class Tracker:
 
     def record(self, moments: Tensor, running: Running) -> None:
         """Takes note of one real forward."""
+        if self.check_window is not None:
+            self.check_window()
         if self.sync == "running" and self.peers("running"):
             ranks.refuse_join(self.path)
         if (self.in_window or self.chunks != 1) and moments.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -173,3 +178,13 @@ record = operators.define(
     _record,
     lambda *args: None,
 )
+
+
+def _check_mask(handle: Tensor, token: Tensor) -> None:
+    """Compiled code takes the mask in force, so in a replay that must be the first pass's."""
+    tracker = find(handle)
+    if tracker and tracker.masking and tracker.masking.choose(tracker.path) is not tracker.masking.block:
+        raise lost_mask(tracker.path, "it is compiled, and backward is running outside that masked() block")
+
+
+check_mask = operators.define("check_mask(Tensor handle, Tensor(a!) token) -> ()", _check_mask, lambda *args: None)

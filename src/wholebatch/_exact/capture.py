@@ -23,14 +23,15 @@ from wholebatch._base import kernels
 from wholebatch._base import torch_internals as internals
 from wholebatch._base.errors import WholebatchError
 from wholebatch._core.layer import Layer, running_of
+from wholebatch._core.masks import masked_exact
 from wholebatch._core.tracker import Tracker
 from wholebatch._exact.graph import Graph, Op, Site, module_name, needed_for, refusal
 from wholebatch._exact.recorder import OUTSIDE, Recorder
 from wholebatch._exact.spill import axis_order
 from wholebatch._exact.trees import map_tensors, tensors_of
 from wholebatch._exact.watch import Journal
-from wholebatch._features.convert import adopt, obstacle, release
-from wholebatch._features.models import SKIPPED, batch_norms
+from wholebatch._features.convert import borrowed, obstacle
+from wholebatch._features.models import batch_norms, unwrapped
 
 _lock = threading.RLock()  # capturing swaps classes and a function of PyTorch's
 _state = threading.local()
@@ -141,17 +142,11 @@ def _diverted(model: nn.Module, recorder: Recorder) -> Iterator[None]:
 
     with ExitStack() as undo:
         for path, layer in batch_norms(model):
-            if not isinstance(layer, Layer):
-                if reason := obstacle(layer):
-                    if layer.training:
-                        raise refusal(module_name(path, layer), reason, "Make it normalise through super().forward(x)")
-                    continue
-                if SKIPPED in vars(layer):
-                    undo.callback(setattr, layer, SKIPPED, True)
-                undo.callback(release, layer)
-                adopt(layer, path)
-            tracker = layer._wholebatch
-            tracker.path = tracker.path or path
+            if reason := obstacle(layer):
+                if layer.training:
+                    raise refusal(module_name(path, layer), reason, "Make it normalise through super().forward(x)")
+                continue
+            tracker = undo.enter_context(borrowed(layer, path))
             tracker.divert = partial(note, layer, tracker)
             undo.callback(setattr, tracker, "divert", None)
         yield
@@ -272,6 +267,12 @@ def refuse_unsupported(model: nn.Module) -> None:
             )
         if "LazyModuleMixin" in kinds and any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
             raise refusal(module_name(path, module), "it is lazy and has no parameters yet", "Run the model once first")
+        if (
+            isinstance(inner := unwrapped(module), Layer)
+            and inner._wholebatch.masking
+            and inner._wholebatch.masking.block
+        ):
+            raise masked_exact(path)
         for hook in internals.hooks_of(module):
             # Ours and fairscale's only manage statistics. transformers' collect outputs within the one call.
             home = str(getattr(hook, "__module__", ""))

@@ -85,7 +85,7 @@ class Disk:
         self._finalizer = weakref.finalize(self, _discard, self._file, os.getpid())
 
     def end_stage(self) -> None:
-        """glibc keeps freed blocks, and the next stage's tensors are of other sizes: together they would set the peak."""
+        """glibc keeps freed blocks, which the next stage's sizes may not fit. Together they would set the peak."""
         if _trim is not None and self._moved > 2**25:
             self._moved = 0
             _trim(0)

@@ -1,7 +1,8 @@
 """Converts layers in place, by changing their class, which keeps their identity, tensors, hooks and sharing."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -133,6 +134,19 @@ def release(layer: Any) -> None:
         _set_class(layer, recipe_of(_class_of(layer))[0])
         _map_hooks(layer, fairscale.unmute)
         del layer._wholebatch
+
+
+@contextmanager
+def borrowed(layer: Any, path: str) -> Iterator[Tracker]:
+    """The layer's tracker. A stock layer is converted for the length of the block."""
+    with ExitStack() as undo:
+        if not isinstance(layer, Layer):
+            if SKIPPED in vars(layer):
+                undo.callback(setattr, layer, SKIPPED, True)
+            undo.callback(release, layer)
+            adopt(layer, path)
+        layer._wholebatch.path = layer._wholebatch.path or path
+        yield layer._wholebatch
 
 
 def _wrapped_forward(layer: nn.Module) -> functools.partial[Any] | None:

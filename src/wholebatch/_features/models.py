@@ -46,6 +46,8 @@ def batch_norms(model: nn.Module) -> list[tuple[str, Any]]:
 
 def refuse_in_window(layers: Iterable[tuple[str, Any]], action: str) -> None:
     for path, layer in layers:
+        if isinstance(layer, Layer) and layer._wholebatch.check_window is not None:
+            layer._wholebatch.check_window()
         if isinstance(layer, Layer) and layer._wholebatch.in_window:
             raise WholebatchError(f"cannot {action}: {name(path)} is in an open accumulate() window. Close that first.")
 
@@ -53,12 +55,12 @@ def refuse_in_window(layers: Iterable[tuple[str, Any]], action: str) -> None:
 class TemporaryHook:
     """A hook that lasts for one block. A copy of the model made meanwhile gets an inert one; compiled code omits it."""
 
-    def __init__(self, action: Callable[[], None] | None = None) -> None:
-        self.action = action
+    def __init__(self, action: Callable[..., None] | None = None, *, arguments: bool = False) -> None:
+        self.action, self.arguments = action, arguments
 
-    def __call__(self, *_: Any) -> None:
+    def __call__(self, *args: Any) -> None:
         if not torch.compiler.is_compiling() and self.action is not None:
-            self.action()
+            self.action(*args if self.arguments else ())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TemporaryHook, ()

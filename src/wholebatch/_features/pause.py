@@ -16,8 +16,7 @@ _stock_pauses: list[nn.Module] = []
 
 
 def is_paused(layer: nn.Module) -> bool:
-    """Whether a stock layer is paused. A converted one knows for itself."""
-    return layer in _stock_pauses
+    return layer in _stock_pauses or (isinstance(layer, Layer) and layer._wholebatch.pauses > 0)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -20,8 +21,8 @@ _opening = threading.Lock()
 class Window:
     """What `accumulate` returns. Use it in a `with` block, or call `open` and `close`. It can be opened again."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, abandoned: Callable[[], bool] | None = None) -> None:
+        self._model, self._abandoned = model, abandoned
         self._layers: list[Layer] | None = None
         self._undo = ExitStack()
 
@@ -40,6 +41,9 @@ class Window:
                 if isinstance(layer, Layer):
                     self._layers.append(layer)
                     layer._wholebatch.in_window, layer._wholebatch.target = True, layer.running_mean
+                    if self._abandoned is not None:
+                        layer._wholebatch.check_window = self._close_if_abandoned
+                        self._undo.callback(setattr, layer._wholebatch, "check_window", None)
                     if layer._wholebatch.path is None:
                         layer._wholebatch.path = path or None
         for path, layer in stock:  # frozen now, but it could be switched to training in mid-window
@@ -76,6 +80,10 @@ class Window:
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
         self.close(commit=kind is None)
+
+    def _close_if_abandoned(self) -> None:
+        if self._abandoned is not None and self._abandoned():
+            self.close(commit=False)
 
     def _require_open(self, action: str) -> list[Layer]:
         if self._layers is None:

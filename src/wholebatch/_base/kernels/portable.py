@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wholebatch._base import torch_internals
-from wholebatch._base.moments import biased_variance, count_of, working_dtype
+from wholebatch._base.moments import biased_variance, count_of, widest, working_dtype
 
 
 def per_channel(values: Tensor, x: Tensor) -> Tensor:
@@ -41,6 +41,17 @@ def moments(x: Tensor) -> Tensor:
     elif count_of(x) == 1:
         result[1] = x.flatten()
     return corrected(result, x) if may_drift(x, result) else result
+
+
+def masked_moments(x: Tensor, mask: Tensor) -> Tensor:
+    """The moments of `x` where `mask` is true. Elsewhere `x` must be zero."""
+    axes, dtype = [0, *range(2, x.dim())], working_dtype(x)
+    count = mask.sum().to(widest(x.device)).expand(x.shape[1])
+    guess = (x.sum(axes, dtype=dtype) / count.clamp(min=1)).to(dtype)
+    centred = (x - per_channel(guess, x)).mul_(mask)
+    drift = centred.sum(axes) / count.clamp(min=1)  # the rounding error of `guess`
+    squares = (centred.square_().sum(axes) - count * drift.square()).clamp(min=0)
+    return torch.stack((count, guess + drift, squares / (count - 1).clamp(min=1)))
 
 
 def may_drift(x: Tensor, moments: Tensor) -> bool:
