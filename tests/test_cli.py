@@ -1,8 +1,11 @@
+import json
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 
+import wholebatch as wb
 from wholebatch._cli.main import main
 
 
@@ -33,3 +36,76 @@ def test_a_bad_argument(capsys):
 def test_python_dash_m():
     result = subprocess.run([sys.executable, "-m", "wholebatch", "--version"], capture_output=True, text=True)
     assert result.stdout.startswith("wholebatch 0.")
+
+
+FACTORIES = r"""
+import os, signal, torch
+from torch import nn
+
+def odd():
+    print("noise")
+    model = nn.Sequential(nn.Conv2d(3, 4, 1))
+    model.add_module("[red]$\\bad{$\x1b<b>", nn.BatchNorm2d(4))
+    return model.extend([nn.Tanh(), nn.Dropout()])
+
+class Small(nn.BatchNorm1d):
+    def forward(self, x):
+        if len(x) > 2 and type(x) is torch.Tensor:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().forward(x).tanh()
+
+def small():
+    return nn.Sequential(nn.Linear(3, 4), Small(4))
+"""
+
+
+@pytest.fixture
+def factories(tmp_path, monkeypatch):
+    (tmp_path / "factories.py").write_text(FACTORIES)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.usefixtures("factories")
+def test_compare_as_json_with_a_plot(capfd, tmp_path):
+    assert main(["compare", "factories:odd", "--batch", "8", "--input", "3x2x2", "--json", "--plot", "plot.svg"]) == 0
+    rows = {row["method"]: row for row in json.loads(capfd.readouterr().out)["results"]}
+    assert rows["Exact"]["gradient_agreement"] > 0.9999 > rows["accumulate"]["gradient_agreement"]
+    assert rows["accumulate"]["statistics_error"] < 1e-6 < 0.01 < rows["plain accumulation"]["statistics_error"]
+    assert list(rows["Exact"]["error_by_layer"]) == ["[red]$\\bad{$\x1b<b>"]
+    assert ElementTree.parse(tmp_path / "plot.svg").getroot().tag.endswith("svg")
+
+
+@pytest.mark.usefixtures("factories")
+def test_compare_when_the_unsplit_batch_does_not_fit(capfd):
+    assert main(["compare", "factories:small", "--batch", "8", "--input", "3"]) == 0
+    out = capfd.readouterr().out
+    assert "unsplit: does not fit in memory" in out
+    assert "against the Exact step" in out
+    assert out.count("MiB") == 3
+
+
+@pytest.mark.usefixtures("factories")
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["resnet\x1b[2J\n"], "MODEL must be"),
+        (["factories:missing"], "cannot build factories:missing"),
+        (["factories:small", "--batch", "2", "--input", "5"], "fails on input of shape (2, 5)"),
+        (["factories:small", "--microbatch", "99"], "larger than"),
+        (["factories:small", "--device", "abacus"], "--device abacus"),
+        (["factories:small", "--plot", "nowhere/plot.png"], "--plot"),
+    ],
+)
+def test_compare_fails_in_one_line(capfd, arguments, words):
+    assert main(["compare", *arguments]) == 1
+    (line,) = capfd.readouterr().err.splitlines()
+    assert words in line
+    assert "\x1b" not in line
+
+
+def test_env(capsys):
+    assert main(["env"]) == 0
+    assert "native (" in capsys.readouterr().out
+    wb.set_backend("portable")
+    main(["env"])
+    assert "off: the portable back end was chosen" in capsys.readouterr().out

@@ -4,10 +4,12 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import wholebatch
+from wholebatch._cli.text import plain
 
-_EXTRAS = {"rich": "demo", "sklearn": "demo"}
+_EXTRAS = {"rich": "demo", "sklearn": "demo", "matplotlib": "plot"}
 
 
 def _positive(text: str) -> int:
@@ -16,14 +18,42 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _shape(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(_positive, text.lower().split("x")))
+    except argparse.ArgumentTypeError:
+        raise argparse.ArgumentTypeError(f"expected a shape such as 3x224x224, not {text!r}") from None
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {plain(message)} (see --help)\n")
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="wholebatch", description=wholebatch.__doc__)
+    codes = "Exit codes: 0 done, 1 failed, 2 bad arguments, 130 interrupted."
+    parser = _Parser(prog="wholebatch", description=wholebatch.__doc__, epilog=codes)
     parser.add_argument("--version", action="version", version=f"wholebatch {wholebatch.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     about = "train a small network on scikit-learn's digits, with and without wholebatch"
     demo = commands.add_parser("demo", help=about, description=about)
     demo.add_argument("--steps", type=_positive, default=60, help="optimizer steps per run (default: %(default)s)")
+
+    about = "measure what splitting the batch does to a model, and what each remedy costs"
+    example = "Example: wholebatch compare torchvision:resnet50 --batch 32 --microbatch 2 --input 3x224x224"
+    add = commands.add_parser("compare", help=about, description=about, epilog=example).add_argument
+    add("model", metavar="MODEL", help="torchvision:NAME, timm:NAME or package.module:factory")
+    add("--batch", type=_positive, default=32, metavar="N", help="samples per step (default: %(default)s)")
+    add("--microbatch", type=_positive, default=2, metavar="N", help="samples per forward (default: %(default)s)")
+    add("--input", type=_shape, default="3x224x224", metavar="SHAPE", help="one sample's shape (default: %(default)s)")
+    add("--device", default="cpu", help="such as cuda:0 (default: %(default)s)")
+    add("--spill", metavar="DIR", help="where Exact spills (default: a temporary folder on a CPU, else host memory)")
+    add("--json", action="store_true", help="print JSON in place of the table")
+    add("--plot", metavar="FILE", help="draw each layer's error to a .png, .svg or .pdf file")
+
+    about = "show versions, the back end in use, and why the native kernel is off if it is"
+    commands.add_parser("env", help=about, description=about)
     return parser
 
 
@@ -44,5 +74,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str) -> int:
-    print(f"wholebatch: error: {message}", file=sys.stderr)
+    print(f"wholebatch: error: {plain(message)}", file=sys.stderr)
     return 1

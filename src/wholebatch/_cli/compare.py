@@ -1,0 +1,125 @@
+"""Is wholebatch worth it for this model? One step on random input, taken four ways."""
+
+import importlib
+import json as json_format
+import math
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from wholebatch._base.errors import BadValue, WholebatchError
+from wholebatch._cli import trial
+from wholebatch._cli.measures import cosine, distance
+from wholebatch._cli.text import first_line, plain
+
+METHODS = ("unsplit", "plain accumulation", "accumulate", "Exact")
+_COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "gradient agreement": ("gradient_agreement", lambda x: f"{x:.4f}"),
+    "statistics error": ("statistics_error", lambda x: f"{x:.2%}"),
+    "peak memory": ("peak_memory_bytes", lambda x: f"{x / 2**20:,.0f} MiB"),
+    "time": ("seconds", lambda x: f"{x:.3g} s"),
+}
+
+
+def run(*, json: bool, plot: str | None, **options: Any) -> None:
+    setup = trial.Setup(**options)
+    _check(setup, plot)
+    results = {}
+    for method in METHODS:
+        if sys.stderr.isatty():
+            print(f"measuring: {method}", file=sys.stderr)
+        results[method] = result = trial.run(setup, method)
+        if result.get("fatal"):
+            raise WholebatchError(f"cannot build {setup.model}: {result['note']}")
+        if method == "unsplit" and result.get("note", trial.OUT_OF_MEMORY) != trial.OUT_OF_MEMORY:
+            raise WholebatchError(
+                f"{setup.model} fails on input of shape {(setup.batch, *setup.input)}: {result['note']}"
+            )
+    if all("note" in result for result in results.values()):
+        raise WholebatchError(f"no method could run. With micro-batches: {results['plain accumulation']['note']}")
+    reference = next((method for method in ("unsplit", "Exact") if "note" not in results[method]), None)
+    rows = [_row(method, result, results[reference] if reference else None) for method, result in results.items()]
+    if json:
+        print(json_format.dumps({**setup._asdict(), "reference": reference, "results": rows}, indent=2))
+    else:
+        _print(setup, reference, rows)
+    if plot:
+        _plot(setup, reference, rows, plot)
+
+
+def _check(setup: trial.Setup, plot: str | None) -> None:
+    if not all(setup.model.partition(":")):
+        raise BadValue(f"MODEL must be torchvision:NAME, timm:NAME or package.module:factory, not {setup.model}")
+    if setup.microbatch > setup.batch:
+        raise BadValue(f"--microbatch {setup.microbatch} is larger than --batch {setup.batch}")
+    try:
+        torch.zeros(1, device=setup.device).tolist()
+    except Exception as error:
+        raise BadValue(f"cannot use --device {setup.device}: {first_line(error)}") from None
+    if plot:
+        formats = importlib.import_module("matplotlib.figure").Figure().canvas.get_supported_filetypes()
+        if Path(plot).suffix[1:].lower() not in formats or not Path(plot).parent.is_dir():
+            raise BadValue(f"--plot needs a file such as plot.png or plot.svg, in a folder that exists, not {plot}")
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def _row(method: str, result: dict[str, Any], reference: dict[str, Any] | None) -> dict[str, Any]:
+    row = {"method": method, "note": result.get("note"), "gradient_agreement": None, "statistics_error": None}
+    row |= {"peak_memory_bytes": result.get("memory"), "seconds": result.get("seconds"), "error_by_layer": {}}
+    if reference is not None and "note" not in result:
+        row["gradient_agreement"] = _finite(cosine(result["gradients"].double(), reference["gradients"].double()))
+        ours, theirs = result["layers"], reference["layers"]
+        row["error_by_layer"] = {path: _finite(distance(ours[path], theirs[path])) for path in theirs}
+        if theirs:
+            row["statistics_error"] = _finite(distance(torch.cat([*ours.values()]), torch.cat([*theirs.values()])))
+    return row
+
+
+def _print(setup: trial.Setup, reference: str | None, rows: list[dict[str, Any]]) -> None:
+    shape = "x".join(map(str, setup.input))
+    print(
+        plain(f"{setup.model}: batch {setup.batch}, micro-batch {setup.microbatch}, input {shape}, on {setup.device}")
+    )
+    print()
+    lines = [["", *_COLUMNS]]
+    lines += [
+        [row["method"], *("-" if row[key] is None else show(row[key]) for key, show in _COLUMNS.values())]
+        for row in rows
+    ]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for first, *cells in lines:
+        print(first.ljust(widths[0]), *(cell.rjust(n) for cell, n in zip(cells, widths[1:], strict=True)), sep="   ")
+    print()
+    for row in rows:
+        if row["note"]:
+            print(plain(f"{row['method']}: {row['note']}"))
+    if reference:
+        print(f"Agreement (a cosine) and error are against the {reference} step, on random input and with dropout off.")
+    if reference and not rows[METHODS.index(reference)]["error_by_layer"]:
+        print("This model has no BatchNorm with running statistics.")
+
+
+def _plot(setup: trial.Setup, reference: str | None, rows: list[dict[str, Any]], path: str) -> None:
+    figure = importlib.import_module("matplotlib.figure").Figure(figsize=(10, 5), layout="constrained")
+    axes, layers = figure.subplots(), []
+    for row in rows:
+        if row["method"] != reference and row["error_by_layer"]:
+            layers = list(row["error_by_layer"])
+            errors = [math.nan if error is None else 100 * error for error in row["error_by_layer"].values()]
+            axes.plot(errors, marker=".", label=row["method"])
+    ticks = range(0, len(layers), len(layers) // 40 + 1)
+    axes.set_xticks(ticks, [plain(layers[i])[-40:] for i in ticks], rotation=90, fontsize=7, parse_math=False)
+    axes.set_ylabel("error of the running statistics, %")
+    axes.set_title(plain(f"{setup.model}: batch {setup.batch}, micro-batch {setup.microbatch}"), parse_math=False)
+    if layers:
+        axes.legend()
+    try:
+        figure.savefig(path, dpi=120)
+    except OSError as error:
+        raise WholebatchError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,1 @@
+"""Callbacks for trainers. Each module imports its own framework, and `import wholebatch` imports none."""

@@ -1,0 +1,30 @@
+"""What the callbacks share: one window for each optimizer step."""
+
+from collections.abc import Iterable
+
+from torch import nn
+
+from wholebatch._core.layer import check_options
+from wholebatch._core.ranks import Group
+from wholebatch._features.convert import convert
+from wholebatch._features.window import Window
+
+
+class StepWindows:
+    def __init__(self, *, sync: str | None = None, group: Group = None, skip: Iterable[str] = ()) -> None:
+        check_options(sync, group)
+        self._sync, self._group, self._skip = sync, group, skip if isinstance(skip, str) else tuple(skip)
+        self._window: Window | None = None
+
+    def _convert(self, model: nn.Module) -> None:
+        self._close(commit=False)
+        convert(model, sync=self._sync, group=self._group, skip=self._skip)
+
+    def _open(self, window: Window) -> None:
+        if self._window is None:
+            self._window = window.open()
+
+    def _close(self, *, commit: bool) -> None:
+        window, self._window = self._window, None
+        if window is not None:
+            window.close(commit=commit)

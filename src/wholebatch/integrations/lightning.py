@@ -1,0 +1,63 @@
+"""A callback for Lightning."""
+
+import importlib
+import importlib.util
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from wholebatch._base.errors import WholebatchError
+from wholebatch._features.pause import paused
+from wholebatch._features.window import Window
+from wholebatch.integrations._steps import StepWindows
+
+if TYPE_CHECKING or importlib.util.find_spec("lightning") or not importlib.util.find_spec("pytorch_lightning"):
+    from lightning.pytorch import Callback
+else:
+    from pytorch_lightning import Callback
+
+__all__ = ["WholeBatchCallback"]
+
+
+class WholeBatchCallback(StepWindows, Callback):
+    """Converts the LightningModule, and updates its running statistics once per optimizer step.
+
+    It takes `convert`'s options: `sync`, `group` and `skip`.
+    """
+
+    _validating: ExitStack | None = None
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit" and any("DeepSpeed" in base.__name__ for base in type(trainer.strategy).__mro__):
+            raise WholebatchError(
+                "under DeepSpeed, Lightning reports an optimizer step at every micro-batch, so the callback cannot "
+                "tell where a batch ends. Use another strategy, or open and commit wholebatch.accumulate() yourself."
+            )
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        self._convert(pl_module)  # after configure_model and sync_batchnorm=True, which make or replace layers
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        self._open(Window(pl_module))
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if pl_module.automatic_optimization:
+            self._close(commit=True)
+        elif self._window is not None:  # more forwards may follow, for another optimizer
+            self._window.commit()
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._window is not None:  # a layer left in training mode must not add to the batch in progress
+            self._validating = ExitStack()
+            self._validating.enter_context(paused(pl_module))
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._validating is not None:
+            self._validating.close()
+            self._validating = None
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._close(commit=False)  # what is pending belongs to a step that was never taken
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.on_validation_end(trainer, pl_module)
+        self._close(commit=False)
