@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import pickle
 import random
 from collections import namedtuple
@@ -212,6 +213,14 @@ def rows(y):
     return torch.arange(len(y), device=y.device)
 
 
+def assigns(m, y):
+    z, fresh = y * 1, y.new_zeros(y.shape)
+    z[y[..., 0] > 0] = m.linear.bias
+    z[:, [0, 2]] = y[:, :2]
+    fresh[rows(y), y[:, :, 0, 0].argmax(1)] = y[:, 0]
+    return z + fresh
+
+
 STEPS = {
     "the batch size as a value": lambda m, y: y / len(y) + (y.shape[0] > 3),
     "each sample's number": lambda m, y: y * rows(y).view(-1, 1, 1, 1),
@@ -240,6 +249,10 @@ STEPS = {
     "patches": lambda m, y: F.fold(F.unfold(y, 2), 4, 2) + F.pad(y, [1, 0]).unfold(3, 2, 1).sum(-1),
     "warping": lambda m, y: F.grid_sample(y, F.affine_grid(y[:, 0, :2, :3], y.shape, False), align_corners=False),
     "fft": lambda m, y: torch.fft.irfft2(torch.fft.rfft2(y) * 2),
+    "conjugates": lambda m, y: ((z := torch.fft.fft(y)) * z.conj()).real / 9 + z.conj().imag,
+    "stft": lambda m, y: torch.stft(y.flatten(1), 14, 16, window=y.new_ones(14), return_complex=True).abs(),
+    "assignment": assigns,
+    "matrices": lambda m, y: y.diagonal(0, 2, 3).diag_embed() + torch.searchsorted(m.linear.bias.sort()[0], y) * y,
     "activations": lambda m, y: F.glu(F.prelu(F.hardswish(y), m.b.weight) + F.logsigmoid(y) + F.gelu(y).softmax(1), 1),
     "weights per sample": lambda m, y: F.conv2d(
         y.view(1, -1, 4, 4), y[..., :1].reshape(-1, 4, 1, 1), groups=len(y)
@@ -358,6 +371,60 @@ def test_python_state_is_noticed(monkeypatch):
         ]:
             change(exact.module), change(oracle)
             check(exact, oracle, batch())
+
+
+def keeps(m, y):
+    if m.projection is None:
+        m.projection, m.snapshot = torch.arange(4.0, dtype=y.dtype), m.token.detach().clone()
+    m.total = m.total + 1
+    m.heads[0], m.penalty = y.sin(), m.token.square().sum()
+    return (y * m.projection * m.total + m.snapshot).sin()
+
+
+def test_what_forward_keeps_in_attributes_is_real():
+    exact, oracle = twins(between(keeps, projection=None, total=torch.zeros(()), heads=[None]))
+    for _ in range(3):
+        x = batch()
+        for model in (exact, oracle):
+            (loss(model(x)) + loss(model.heads[0]) + model.penalty).backward()
+            model.token.data += 1
+        same_gradients(exact, oracle)
+
+
+@functools.cache
+def ramp():
+    return torch.arange(4.0).double()
+
+
+def pauses(m, y):
+    with wb.paused(m.b):
+        return m.b(y)
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda m, y: y * ramp(),
+        lambda m, y: (y * float(m.table.numpy()[0])).sin(),
+        lambda m, y: (y * y.new_tensor([m.table[0] * 2])).sin(),
+        lambda m, y: (y * next(m.numbers)).sin(),
+        lambda m, y: y * torch.randn(4, generator=torch.Generator().manual_seed(0)),
+        lambda m, y: m.leaky(y),
+        lambda m, y: m.scripted(y),
+        pauses,
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_state_that_is_easy_to_miss(middle):
+    import numpy
+
+    extra = {"table": torch.ones(1), "leaky": nn.LeakyReLU(), "scripted": torch.jit.script(nn.Tanh())}
+    exact, oracle = twins(between(middle, numbers=iter(range(1, 9)), **extra))
+    for slope in numpy.linspace(0.1, 0.9, 3):
+        for model in (exact, oracle):
+            model.table.add_(1)
+            model.leaky.negative_slope = slope
+        check(exact, oracle, batch())
 
 
 def counting(m, y):
@@ -502,6 +569,7 @@ def test_checkpointing(kind, where):
     inner = randomised(plain_network()).double()
     oracle, x = copy.deepcopy(inner), torch.randn(5, 3, 2, 2).double()
     if where == "inside":
+        KINDS[kind](nn.Sequential())  # imports its library
         forward = wb.Exact(Net(lambda m, x: KINDS[kind](m.inner)(x), inner=inner), 2)
     else:
         forward = KINDS[kind](nn.Sequential(wb.Exact(inner[:3], 2), *[nn.Identity()] * 2, wb.Exact(inner[3:], 3)))
@@ -531,8 +599,7 @@ def test_a_pause_and_a_non_finite_batch_record_nothing(prepare):
 
 
 def test_timm_layers_nesting_and_compilation():
-    from timm.layers import BatchNormAct2d
-
+    BatchNormAct2d = pytest.importorskip("timm.layers").BatchNormAct2d
     exact, oracle = twins(nn.Sequential(BatchNormAct2d(4), Net(residual)))
     exact.module[1] = wb.Exact(exact.module[1], 3)
     exact.module[1].module.conv = torch.compile(exact.module[1].conv, backend="eager")

@@ -7,7 +7,6 @@ from torch import nn
 
 import wholebatch as wb
 from oracle import loss, snapshot, unchanged
-from test_convert import OwnKernel
 from test_exact import Net, batch, between, check, residual, twins
 
 
@@ -19,6 +18,11 @@ class Reverse(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return -gradient
+
+
+class OwnKernel(nn.BatchNorm2d):
+    def forward(self, x):
+        return F.batch_norm(x, None, None, training=True)
 
 
 class Step(nn.Module):
@@ -83,16 +87,19 @@ REFUSED = {
     "control flow": (lambda m, y: y if y.sum() > 0 else -y, "depends on the data"),
     "control flow that is caught": (caught, "depends on the data"),
     "a data-dependent shape": (lambda m, y: y[y > 0], "depends on the data"),
-    "numpy": (lambda m, y: y + torch.from_numpy(y.detach().numpy()), "out of PyTorch"),
+    "numpy": (lambda m, y: y + torch.from_numpy(y.detach().numpy()), "depends on the data"),
     "a custom backward": (lambda m, y: Reverse.apply(y), "Reverse is an autograd.Function"),
     "a tensor hook": (hooks_a_tensor, "register_hook"),
     "an inner backward": (lambda m, y: torch.autograd.grad(y.sin().sum(), y)[0], "backward pass"),
     "a write that autograd misses": (unseen_write, "in place"),
     "assigning data": (assigns_data, r"\.data"),
     "a buffer write": (lambda m, y: y + m.total.add_(1), "writes to 'middle.total'"),
-    "a buffer replaced": (lambda m, y: setattr(m, "total", m.total + 1) or y, "keeps a tensor in 'total'"),
-    "a kept activation": (lambda m, y: setattr(m, "last", y) or y, "keeps a tensor in 'last'"),
-    "a logged activation": (lambda m, y: m.log.append(y) or y, "keeps a tensor"),
+    "a kept mixture": (lambda m, y: m.log.append(y.mean(0)) or y, MIXES),
+    "a new parameter": (lambda m, y: setattr(m, "late", nn.Parameter(torch.ones(1))) or y * m.late, "creates 'late'"),
+    "a new layer": (lambda m, y: m.log.append(nn.PReLU()) or y, "creates"),
+    "seeding": (lambda m, y: torch.manual_seed(int(torch.initial_seed()) + 1) and y * torch.rand(4), "seeds"),
+    "another sample's entry written": (lambda m, y: y.index_put((torch.tensor([1]),), y.new_ones(())), MIXES),
+    "values for each match": (lambda m, y: y.index_put((y[:, 0, 0, 0] > 0,), y.new_ones(2, 1, 1, 1)), MIXES),
     "its own generator": (lambda m, y: y.bernoulli(0.5, generator=torch.Generator()), "Generator"),
 }
 
@@ -152,15 +159,21 @@ def test_global_hooks_reading_statistics_and_second_derivatives():
         twins(Net(lambda m, x: m.a(x) + m.a.running_mean))[0](batch())
 
 
-def test_a_cache_is_not_left_holding_stand_ins():
-    def cached(m, y):
-        if m.cache is None:
-            m.cache = torch.linspace(0, 1, 4, dtype=y.dtype)
-        return y + m.cache
+def test_effects_on_arguments_and_on_a_layers_settings():
+    def swaps(m, x):
+        m.a.momentum = 0.5
+        return m.a(x)
 
-    exact, oracle = twins(between(cached, cache=None))
-    check(exact, oracle, batch())
-    assert exact.cache is None
+    x = batch()
+    for function, args, words in [
+        (lambda m, x, found: found.append(x * 2) or x, (x, []), "stores a tensor"),
+        (lambda m, x, y: x.relu_() + y, (x, x[:]), "shares memory"),
+        (swaps, (x,), "momentum"),
+    ]:
+        exact, _ = twins(Net(function))
+        with pytest.raises(wb.WholebatchError, match=words):
+            exact(*args)
+        assert exact.a.momentum == 0.1
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -26,15 +27,17 @@ from wholebatch._core.layer import Layer, running_of
 from wholebatch._core.masks import masked_exact
 from wholebatch._core.tracker import Tracker
 from wholebatch._exact.graph import Graph, Op, Site, module_name, needed_for, refusal
+from wholebatch._exact.journal import Journal
 from wholebatch._exact.recorder import OUTSIDE, Recorder
 from wholebatch._exact.spill import axis_order
 from wholebatch._exact.trees import map_tensors, tensors_of
-from wholebatch._exact.watch import Journal
 from wholebatch._features.convert import borrowed, obstacle
 from wholebatch._features.models import batch_norms, unwrapped
 
 _lock = threading.RLock()  # capturing swaps classes and a function of PyTorch's
 _state = threading.local()
+_PLACEHOLDER = torch.empty(0, device="cpu")
+_COPIES_OUT, _COPIES_IN = {"tolist", "numpy", "__array__"}, {"tensor", "as_tensor", "asarray", "new_tensor"}
 _RNNS = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 _RNN_ARGUMENTS = (
     "input",
@@ -54,42 +57,51 @@ def is_capturing() -> bool:
 
 
 def capture(
-    model: nn.Module, call: tuple[Any, Any], tensors: list[Tensor], batched: list[bool], device: torch.device | None
+    model: nn.Module, call: tuple[Any, Any], tensors: list[Tensor], batched: list[bool], journal: Journal
 ) -> tuple[Graph, Any]:
-    """The graph of `model` called with `call` (args and kwargs), whose distinct `tensors` move to `device`, if any.
+    """The graph of `model` called with `call` (args and kwargs), whose distinct tensors are `tensors`.
 
-    Also returns the result, in which `trees.tensors_of` finds a placeholder for each of the graph's outputs.
+    Also returns the result and what the journal withdrew, in which `tensors_of` finds each of the graph's outputs.
     """
-    names = {id(tensor): f"{key!r}" for key, tensor in (*model.named_parameters(), *model.named_buffers())}
-    recorder = Recorder(partial(_locate, {id(module): path for path, module in model.named_modules()}), names)
-    grad = torch.is_grad_enabled()
-    with _lock, Journal(model, call) as journal, _diverted(model, recorder), _as_written():
-        with torch.inference_mode(False), torch.set_grad_enabled(grad), internals.fake_tensors():
+    members = [*model.named_parameters(), *model.named_buffers()]
+    device = members[0][1].device if members else None
+    paths = {id(module): path for path, module in model.named_modules()}
+    recorder = Recorder(partial(_locate, paths), {id(tensor): f"{key!r}" for key, tensor in members})
+    grad, storages = torch.is_grad_enabled(), Counter(tensor.untyped_storage().data_ptr() for tensor in tensors)
+    with _lock, _diverted(model, recorder), _as_written(), torch.inference_mode(False), torch.set_grad_enabled(grad):
+        with recorder.fake_mode:
             fakes = {id(tensor): _stand_in(tensor, device) for tensor in tensors}
-            inputs = [recorder.declare(fake, batched=flag) for fake, flag in zip(fakes.values(), batched, strict=True)]
-            args, kwargs = map_tensors(lambda tensor: fakes[id(tensor)], call)
-            try:
-                with recorder, _Functions(recorder):
-                    result = model(*args, **kwargs)
-            except Exception as error:
-                if recorder.error is not None and error is not recorder.error:
-                    raise recorder.error from None
-                raise
-            if recorder.error is not None:
-                raise recorder.error
-            results = tensors_of(result)
-            _refuse_custom_gradients(results, recorder)
-            outputs = [recorder.read(tensor) for tensor in results]
-            for value, tensor in zip(outputs, results, strict=True):
-                value.order = axis_order(tensor)
-            journal.remove_traces(lambda tensor: recorder.read(tensor).batched)
-            result = map_tensors(Tensor.detach, result)
-        sites = [op.outputs[0] for op in recorder.ops if op.site]
-        ops = needed_for([*outputs, *sites], recorder.ops)
-        used = {*outputs, *(value for op in ops for value in op.inputs())}
-        constants = {value: tensor for value, tensor in recorder.constants.items() if value in used}
-        _refuse_reading_statistics(ops, list(constants.values()))
-    return Graph(ops, inputs, constants, outputs, recorder.reusable and not journal.drew_at_random()), result
+        inputs = [recorder.declare(fake, batched=flag) for fake, flag in zip(fakes.values(), batched, strict=True)]
+        recorder.overlapping = {id(fakes[id(x)]) for x in tensors if storages[x.untyped_storage().data_ptr()] > 1}
+        result = _run(model, map_tensors(lambda tensor: fakes[id(tensor)], call), recorder)
+    result = result, journal.withdraw()
+    results = tensors_of(result)
+    _refuse_custom_gradients(results, recorder)
+    outputs = [recorder.read(tensor) for tensor in results]
+    for value, tensor in zip(outputs, results, strict=True):
+        value.order = axis_order(tensor)
+    ops = needed_for([*outputs, *(op.outputs[0] for op in recorder.ops if op.site)], recorder.ops)
+    used = {*outputs, *(value for op in ops for value in op.inputs())}
+    constants = {value: tensor for value, tensor in recorder.constants.items() if value in used}
+    _refuse_reading_statistics(ops, list(constants.values()))
+    graph = Graph(ops, inputs, constants, outputs, recorder.reusable and journal.is_foreseeable())
+    return graph, map_tensors(lambda _: _PLACEHOLDER, result)
+
+
+def _run(model: nn.Module, call: tuple[Any, Any], recorder: Recorder) -> Any:
+    before = list(map(id, tensors_of(call)))
+    try:
+        with recorder.fake_mode, recorder, _Functions(recorder):
+            result = model(*call[0], **call[1])
+    except Exception as error:
+        if recorder.error is not None and error is not recorder.error:
+            raise recorder.error from None
+        raise
+    if recorder.error is not None:
+        raise recorder.error
+    if set(map(id, tensors_of(call))) - set(before):
+        raise refusal("the model", "it stores a tensor in one of its arguments", "Return that tensor instead")
+    return result
 
 
 def _stand_in(tensor: Tensor, device: torch.device | None) -> Tensor:
@@ -125,15 +137,25 @@ class _Normalised(torch.autograd.Function):
         return torch.empty_like(kernels.dense(x))
 
 
+def _settings(layer: Any) -> tuple[Any, ...]:
+    return layer._wholebatch.pauses, layer.momentum, layer.running_mean, layer.running_var
+
+
 @contextmanager
 def _diverted(model: nn.Module, recorder: Recorder) -> Iterator[None]:
     """Converts the stock layers for the moment, and has every layer report to `recorder` rather than normalise."""
 
+    entry: dict[nn.Module, tuple[Any, ...]] = {}
+
     def note(layer: Any, tracker: Tracker, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        pauses, *settings = entry[layer]
+        if any(now is not then for now, then in zip(_settings(layer)[1:], settings, strict=True)):
+            recorder.refuse("its momentum or buffers are swapped during forward", "Change them between calls")
+        records = layer.training and layer.track_running_stats and tracker.pauses == pauses
         if not layer.training:  # it has no running statistics; like any frozen layer, it does not communicate
             path, tracker = tracker.path, Tracker()
             tracker.path = path
-        site = Site(layer, tracker, layer.eps, layer.training and layer.track_running_stats)
+        site = Site(layer, tracker, layer.eps, records)
         op = Op("batch_norm", _Normalised.apply, {}, recorder.locate(), grad=torch.is_grad_enabled(), site=site)
         with recorder.muted():
             y: Tensor = _Normalised.apply(x, weight, bias)
@@ -147,6 +169,7 @@ def _diverted(model: nn.Module, recorder: Recorder) -> Iterator[None]:
                     raise refusal(module_name(path, layer), reason, "Make it normalise through super().forward(x)")
                 continue
             tracker = undo.enter_context(borrowed(layer, path))
+            entry[layer] = _settings(layer)
             tracker.divert = partial(note, layer, tracker)
             undo.callback(setattr, tracker, "divert", None)
         yield
@@ -178,6 +201,10 @@ def _as_written() -> Iterator[None]:
         yield
 
 
+def _holds_tensors(item: Any) -> bool:
+    return isinstance(item, list | tuple) and bool(tensors_of(item))
+
+
 class _Functions(TorchFunctionMode):
     """Sees the calls that dispatch no operator, and those that are best kept in one piece."""
 
@@ -190,10 +217,14 @@ class _Functions(TorchFunctionMode):
             recorder.refuse(f"it calls `{name}` on a tensor", "Remove it, or hook the wrapper's inputs or outputs")
         if name == "__set__" and getattr(func.__self__, "__name__", "") == "data":
             recorder.refuse("it assigns to a tensor's `.data`", "Use an out-of-place operation")
-        if name in ("tolist", "numpy", "__array__") or (name == "tensor" and args and tensors_of(args[0])):
-            if any(internals.is_fake(tensor) for tensor in tensors_of(args[0])) and name != "tolist":
-                recorder.refuse("it copies a tensor's values out of PyTorch's operators", OUTSIDE)
-            recorder.reusable = False
+        if name in _COPIES_OUT or (name in _COPIES_IN and any(map(_holds_tensors, args))):
+            # These read memory directly, so they need real values: those that do not depend on the batch can be had.
+            lender, args = (args[:1], args[1:]) if name == "new_tensor" else ((), args)
+            values = map_tensors(recorder.compute, args)
+            if name not in _COPIES_OUT:
+                return func(*lender, *map_tensors(recorder.to_python, values), **(kwargs or {}))
+            with internals.real_tensors():
+                return func(*values, **(kwargs or {}))
         if func in _RNNS:
             return self._recurrent(func, args)
         return func(*args, **(kwargs or {}))

@@ -6,7 +6,6 @@ import inspect
 import os
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from wholebatch._base import torch_internals as internals
 from wholebatch._base.errors import BadValue, WholebatchError, require_positive
 from wholebatch._exact.capture import capture, is_capturing, refuse_unsupported
+from wholebatch._exact.journal import Journal
 from wholebatch._exact.plan import Plan
 from wholebatch._exact.run import execute
 from wholebatch._exact.spill import Disk, Host
@@ -102,20 +102,25 @@ class Exact(Wrapper):
 
         positions = {id(tensor): i for i, tensor in enumerate(tensors)}
         context = [in_one_piece, batched, [positions[id(tensor)] for tensor in every], _modes()]
-        facts = [context, Survey(model, call).facts]
-        found = next((entry for entry in self._captured if entry.facts == facts), None)
-        if found is None:
-            first = next(chain(model.parameters(), model.buffers()), None)
-            graph, result = capture(model, call, tensors, batched, None if first is None else first.device)
-            found = _Captured(facts, Plan(graph, batch, in_one_piece=in_one_piece), result)
-            # A forward that changes Python state, or draws from Python's generators, must really run each time.
-            if graph.reusable and facts == [context, Survey(model, call).facts]:
-                self._captured[:] = [found, *self._captured[: _MOST_PLANS - 1]]
+        survey = Survey(model, call)
+        facts = [context, survey.facts]
+        if found := next((entry for entry in self._captured if entry.facts == facts), None):
+            return self._execute(found, tensors)[0]
+        with Journal(model, call, survey) as journal:
+            graph, template = capture(model, call, tensors, batched, journal)
+            found = _Captured(facts, Plan(graph, batch, in_one_piece=in_one_piece), template)
+            result, kept = self._execute(found, tensors)
+            journal.deposit(kept)
+        # A forward that changes Python state, or draws from Python's generators, must really run each time.
+        if graph.reusable and not kept and facts == [context, Survey(model, call).facts]:
+            self._captured[:] = [found, *self._captured[: _MOST_PLANS - 1]]
+        return result
 
+    def _execute(self, captured: _Captured, tensors: list[Tensor]) -> Any:
         spill = Host if self.spill is None else partial(Disk, self.spill)
         plain = [tensor if type(tensor) in (Tensor, nn.Parameter) else tensor.as_subclass(Tensor) for tensor in tensors]
-        outputs = iter(execute(found.plan, plain, self.microbatch, spill))
-        return map_tensors(lambda _: next(outputs), found.result)
+        outputs = iter(execute(captured.plan, plain, self.microbatch, spill))
+        return map_tensors(lambda _: next(outputs), captured.result)
 
     def _find_batch(self, args: Any, kwargs: Any, tensors: list[Tensor]) -> tuple[int, list[bool]]:
         """The number of samples, and which of `tensors` hold them."""

@@ -42,6 +42,7 @@ class _Slot:
     view: views.View | None = None
     grad: bool = True
     version: int = 0  # of a base: its writes so far; of a view: the base's version when `value` was taken
+    below_autograd: bool = False  # PyTorch made it on the way down, so its `requires_grad` means nothing
 
     @property
     def base(self) -> _Slot:
@@ -60,6 +61,10 @@ class Recorder(internals.DispatchMode):
         self._slots: dict[int, _Slot] = {}
         self._literals: set[Value] = set()
         self._muted = False
+        self.fake_mode = internals.fake_tensors()
+        self.overlapping: set[int] = set()  # arguments that share memory
+        with internals.real_tensors():
+            self._generator = torch.get_rng_state()
         self._outer_backward = internals.backward_id()  # a checkpoint may be replaying the whole call
 
     def refuse(self, what: str, remedy: str) -> NoReturn:
@@ -87,7 +92,7 @@ class Recorder(internals.DispatchMode):
                 self.refuse("it uses a tensor kept from an earlier call", "Remove the cache that holds it")
             self.constants[self.declare(tensor)] = tensor
         value = self._current(self._slots[id(tensor)])
-        if value.differentiable and not tensor.requires_grad:
+        if value.differentiable and not tensor.requires_grad and not self._slots[id(tensor)].below_autograd:
             return self._apply(views.DETACH, value, value)
         return value
 
@@ -159,7 +164,9 @@ class Recorder(internals.DispatchMode):
         schema = internals.schema_of(func)
         name, arguments = schema.name, {**dict(zip(schema.arguments, args, strict=False)), **kwargs}
         if name in _READS:
-            return self._evaluate(func, arguments)
+            values = [self.compute(item) if isinstance(item, Tensor) else item for item in args]
+            with internals.real_tensors():
+                return func(*values, **kwargs)
         if name == "rrelu_with_noise":  # its second argument is scratch space, which must be fresh for each piece
             op = Op("rrelu", _rrelu, {}, self.locate(), grad=torch.is_grad_enabled(), random=True, pointwise=True)
             del arguments["noise"]
@@ -170,6 +177,8 @@ class Recorder(internals.DispatchMode):
                 self.refuse(
                     f"`{func}` writes to its `{schema.written[-1]}` argument", "Use the form that returns a tensor"
                 )
+        if op.random:
+            self._check_seed(arguments)
         if torch.Tag.inplace_view in func.tags:
             return self._record_new_shape(func, name, args, kwargs, arguments)
         if schema.arguments[:1] == schema.written[:1] != ():
@@ -179,8 +188,10 @@ class Recorder(internals.DispatchMode):
         results = tensors_in(result)
         if name in ("lift_fresh", "lift_fresh_copy"):  # torch.tensor(...)
             op.name, op.target, op.pointwise = "clone", _aten.clone.default, True
-            self._literals.add(self.read(args[0]))
-            self.add(op, arguments, results)
+            with internals.real_tensors():
+                literal = args[0].clone()  # from_numpy shares memory that may change
+            self._literals.add(self.read(literal))
+            self.add(op, {"self": literal}, results)
         elif name in _NEW:  # its tensor argument only lends a dtype and a device
             op.name, op.target = _NEW[name], getattr(_aten, _NEW[name]).default
             kept: dict[str, Any] = {key: arguments[key] for key in ("size", "fill_value") if key in arguments}
@@ -189,6 +200,8 @@ class Recorder(internals.DispatchMode):
             self._record_views(func, name, arguments, results)
         elif results:
             self.add(op, arguments, results)
+            if name == "clone" and (args[0].is_conj() or args[0].is_neg()):  # how a lazy conjugate is resolved
+                self._slots[id(result)].below_autograd = True
         return result
 
     def _record_views(self, func: Any, name: str, arguments: dict[str, Any], results: list[Tensor]) -> None:
@@ -211,7 +224,9 @@ class Recorder(internals.DispatchMode):
         self._require_own(tensor)
         if name in ("resize", "resize_as", "set"):
             self.refuse(f"it calls `{func}`", "Use the out-of-place form")
-        view = getattr(getattr(_aten, name), str(func).rpartition(".")[2])
+        view = (
+            _aten.transpose.int if name == "transpose" else getattr(getattr(_aten, name), str(func).rpartition(".")[2])
+        )
         twin = view(*args, **kwargs)
         self._record_views(view, name, arguments, [twin])
         self._slots[id(tensor)] = self._slots[id(twin)]
@@ -226,6 +241,8 @@ class Recorder(internals.DispatchMode):
                 "it changes a tensor in place where autograd does not see it (no_grad, or an autograd.Function)",
                 "Write it as x + (new - x).detach()",
             )
+        if id(slot.base.tensor) in self.overlapping:
+            self.refuse("it writes to an argument that shares memory with another", "Pass a clone")
         op.arguments, op.writes = self._values(arguments), op.name != "rrelu"
         result = func(*args, **kwargs)
         self._write(slot, self._emit(op, [args[0]])[0])
@@ -241,25 +258,37 @@ class Recorder(internals.DispatchMode):
             )
         return slot
 
-    def _evaluate(self, func: Any, arguments: dict[str, Any]) -> Any:
-        """A value for Python to branch on. It can be had now, unless it depends on the batch."""
-        op = Op("read", func, self._values(arguments), "")
-        steps = needed_for(op.inputs(), self.ops)
-        if any(value.batched for value in op.inputs()) or any(step.site for step in steps):
+    def compute(self, tensor: Tensor) -> Tensor:
+        """The real value of a tensor that Python wants to see. It can be had now, unless it depends on the batch."""
+        value = self.read(tensor)
+        steps = needed_for([value], self.ops)
+        if value.batched or any(step.site for step in steps):
             self.refuse("it reads a value that depends on the data, as in data-dependent control flow", OUTSIDE)
-        used = {value for step in (*steps, op) for value in step.inputs() if value.op is None}
+        used = {source for source in (value, *(v for step in steps for v in step.inputs())) if source.op is None}
         if not used <= self.constants.keys():
             self.refuse("it reads the value of a shared tensor argument", "Pass it as a Python number")
         self.reusable &= used <= self._literals and not any(step.random for step in steps)
         tensors = dict(self.constants)
-        with internals.real_tensors(), torch.no_grad():
+        with internals.real_tensors(), internals.without_autocast(), torch.no_grad():
             for step in steps:
                 step.run(tensors)
                 if step.random:  # the graph must use the draw that Python saw
-                    drawn = [tensors[value] for value in step.outputs]
+                    drawn = [tensors[output] for output in step.outputs]
                     step.name, step.target, step.arguments = "drawn", drawn.copy, {}
                     step.random = step.writes = step.pointwise = False
-            return func(**op.bind(tensors, 0))
+            self._generator = torch.get_rng_state()
+            return tensors[value].detach()
+
+    def to_python(self, real: Tensor) -> Any:
+        with internals.real_tensors():
+            return real.tolist()
+
+    def _check_seed(self, arguments: dict[str, Any]) -> None:
+        """The draws are made after the capture, from whatever state the generators then have."""
+        self.reusable &= arguments.get("generator") is None
+        with internals.real_tensors():
+            if not torch.equal(torch.get_rng_state(), self._generator):
+                self.refuse("it seeds PyTorch's generator during forward", "Draw that tensor once, in __init__")
 
 
 def _rrelu(**arguments: Any) -> Any:

@@ -45,6 +45,8 @@ def simplify(name: str, arguments: dict[str, Any], base: Tensor, results: list[T
     dim = arguments["dim"] % rank if isinstance(arguments.get("dim"), int) else 0
     if (name in _RESHAPES and "dtype" not in arguments) or (name == "as_strided" and _same_elements(base, results[0])):
         return [reshape(shape)]
+    if name == "as_strided" and (hop := _hop(base, results[0])):
+        return [View("unfold", _aten.unfold.default, {"dimension": 1, "size": shape[2], "step": hop})]
     if name in ("t", "transpose"):
         dims = list(range(base.dim()))
         if dims:
@@ -76,6 +78,14 @@ def _same_elements(base: Tensor, view: Tensor) -> bool:
         and base.storage_offset() == view.storage_offset()
         and all(size == 1 or a == b for size, a, b in zip(base.shape, base.stride(), view.stride(), strict=True))
     )
+
+
+def _hop(base: Tensor, view: Tensor) -> int:
+    """The step between frames, if `view` cuts each row of `base` into frames as `stft` does. Otherwise 0."""
+    if (base.dim(), view.dim()) != (2, 3) or base.stride(1) != 1 or base.storage_offset() != view.storage_offset():
+        return 0
+    hop, rows = view.stride(1), (len(view), view.stride(0), view.stride(2)) == (len(base), *base.stride())
+    return hop if rows and hop and view.shape[1] == (base.shape[1] - view.shape[2]) // hop + 1 else 0
 
 
 def write_through(view: View, base: Any, new: Any) -> View | None:

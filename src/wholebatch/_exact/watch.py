@@ -11,9 +11,11 @@ import functools
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
-from types import FunctionType, MethodType, ModuleType
+from contextvars import ContextVar
+from numbers import Number
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,14 +25,17 @@ from torch import Tensor, nn
 from wholebatch._base import torch_internals as internals
 from wholebatch._core.subclasses import globals_in, is_library, words_in
 from wholebatch._core.tracker import Tracker
-from wholebatch._exact.graph import module_name, refusal
 
 _SIMPLE = {type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.memory_format}
+_FEW = 32  # a container this small is watched even if no code names it: PyTorch's own layers read such attributes
 _DEPTH = 4  # of plain objects within plain objects
 # Sources of chance with no state to compare.
 _UNFORESEEABLE = {"urandom", "default_rng", "SystemRandom", "secrets", "uuid4", "time_ns"}
-_OPEN = ("types", "argparse", "collections")  # standard modules whose objects are users' own data
+_OPEN = ("types", "argparse", "collections", "_thread")  # standard modules whose objects are users' own data
 
+
+_SHARED_MEMORY = ("ctypes", "multiprocessing.sharedctypes", "multiprocessing.managers")
+_CACHED = type(functools.cache(len))
 
 # For each model, the names that its code has been found to mention. They only grow.
 _vocabularies: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
@@ -47,6 +52,7 @@ class Survey:
             self.facts: list[Any] = []
             self.containers: list[tuple[Any, nn.Module]] = []
             self.fakes: list[tuple[Tensor, nn.Module]] = []
+            self.caches: list[Any] = []
             self.foreseeable = True
             self._seen: dict[int, Any] = {}  # holds each object, so that its id is not reused
             self._owner = model
@@ -71,12 +77,17 @@ class Survey:
             self._visit_tensor(item)
         elif isinstance(item, nn.Module | type | ModuleType | FunctionType):
             self._visit_code(item, depth)
-        elif isinstance(item, random.SystemRandom):
+        elif isinstance(item, random.SystemRandom | Iterator) or kind.__module__.startswith(_SHARED_MEMORY):
             self.foreseeable = False
+        elif isinstance(item, ContextVar):
+            self._visit(item.get(None), depth + 1)
+        elif kind is _CACHED:
+            self.caches.append(item)
+            self._visit(item.__wrapped__, depth)
         elif isinstance(item, random.Random):
             facts.append(hash(item.getstate()))
         elif kind.__module__.startswith("numpy"):
-            facts.append(_numpy_state(item))
+            facts.append(numpy_state(item))
         elif isinstance(item, MethodType):
             self._visit_all((item.__func__, item.__self__), depth)
         elif isinstance(item, staticmethod | classmethod | property):
@@ -100,6 +111,8 @@ class Survey:
         self.facts += [tensor.shape, strides, tensor.dtype, tensor.device, tensor.requires_grad]
         if self._by_identity:
             self.facts.append(id(tensor))
+        if (own := vars(tensor)) and not internals.is_fake(tensor) and self._first_time(tensor):
+            self._visit_all([own[word] for word in sorted(self._words & own.keys())], 1)
 
     def _visit_code(self, item: Any, depth: int) -> None:
         """Something that has state of its own, whether it was reached from the model or from an argument."""
@@ -118,7 +131,8 @@ class Survey:
     def _visit_module(self, module: nn.Module) -> None:
         self._owner = module
         own, *tables = internals.member_tables(module)
-        self.containers += [(table, module) for table in (own, *tables)]
+        self.containers += [(table, module) for table in (own, *tables) if isinstance(table, dict)]
+        self.facts.append(module.training)
         self._visit(type(module), 0)
         for table in tables:
             self.facts += table.keys()
@@ -126,10 +140,9 @@ class Survey:
         for key, item in own.items():
             if key == "momentum" and isinstance(module, internals.StockBatchNorm):
                 continue  # it is read at each update, and schedules change it at every step
-            mentioned = key in self._words and not internals.is_module_machinery(key)
             if type(item) in _SIMPLE:
                 self.facts += (key, item)
-            elif mentioned or isinstance(item, tuple | Tensor | Tracker | FunctionType):
+            elif not internals.is_module_machinery(key) and (key in self._words or _is_plain(item)):
                 self.facts.append(key)
                 self._visit(item, 0)
 
@@ -143,10 +156,12 @@ class Survey:
         names = function.__globals__
         found = [getattr(function, "__wrapped__", None)]
         if not is_library(names.get("__name__")):
-            words = words_in(function)
+            words = words_in(function) | _strings(function.__code__)
             self._words |= words
             self.foreseeable &= not words & _UNFORESEEABLE
             found += [function.__defaults__, *(names[word] for word in globals_in(function) if word in names)]
+            found += [sys.modules[word] for word in sorted(words_in(function)) if word in sys.modules]
+            found += [vars(function)[word] for word in sorted(words & vars(function).keys())]
             for cell in function.__closure__ or ():
                 with suppress(ValueError):  # not assigned yet
                     found.append(cell.cell_contents)
@@ -170,72 +185,21 @@ class Survey:
             )
 
 
-def _numpy_state(item: Any) -> Hashable:
+def _is_plain(item: Any) -> bool:
+    if isinstance(item, list | dict | set):
+        return len(item) <= _FEW
+    return isinstance(item, tuple | Tensor | Tracker | FunctionType | Number | enum.Enum)
+
+
+@functools.lru_cache(maxsize=4096)
+def _strings(code: CodeType) -> frozenset[str]:
+    """Those that could be given to `getattr`."""
+    return frozenset(text for text in code.co_consts if isinstance(text, str) and text.isidentifier())
+
+
+def numpy_state(item: Any) -> Hashable:
     if hasattr(item, "tobytes"):
         return item.shape, str(item.dtype), hash(item.tobytes())
     if hasattr(item, "get_state"):
-        return tuple(_numpy_state(part) if hasattr(part, "tobytes") else part for part in item.get_state())
+        return tuple(numpy_state(part) if hasattr(part, "tobytes") else part for part in item.get_state())
     return repr(item.bit_generator.state) if hasattr(item, "bit_generator") else id(item)
-
-
-def _random_states() -> Hashable:
-    numpy = sys.modules.get("numpy.random")
-    return random.getstate(), numpy and _numpy_state(numpy)
-
-
-def _contents(container: Any) -> dict[Any, Any]:
-    return dict(container) if isinstance(container, dict) else dict(enumerate(container))
-
-
-def _restore(container: Any, contents: dict[Any, Any]) -> None:
-    now = _contents(container)
-    if now.keys() != contents.keys() or any(now[key] is not contents[key] for key in now):
-        container.clear()
-        if isinstance(container, dict):
-            container.update(contents)
-        else:
-            (container.update if isinstance(container, set) else container.extend)(contents.values())
-
-
-class Journal:
-    """Notes the state before a capture. It undoes a capture that fails, and clears up after one that succeeds."""
-
-    def __init__(self, model: nn.Module, call: Any) -> None:
-        self._model, self._call = model, call
-        survey = Survey(model, call)
-        self._saved = [(found, _contents(found), owner) for found, owner in survey.containers]
-        self._foreseeable = survey.foreseeable
-        self._random = _random_states()
-
-    def __enter__(self) -> Journal:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
-        if kind is not None:
-            for container, contents, _owner in self._saved:
-                _restore(container, contents)
-
-    def _name(self, owner: nn.Module) -> str:
-        return module_name(next((path for path, module in self._model.named_modules() if module is owner), ""), owner)
-
-    def drew_at_random(self) -> bool:
-        return not self._foreseeable or _random_states() != self._random
-
-    def remove_traces(self, depends_on_batch: Callable[[Tensor], bool]) -> None:
-        """Empties caches that the capture filled with stand-in tensors, and refuses any others left behind."""
-        for container, contents, owner in self._saved:
-            for key, item in _contents(container).items() if isinstance(container, dict) else ():
-                if item is contents.get(key) or not (fakes := Survey(_NOTHING, item).fakes):
-                    continue
-                if contents.get(key) is not None or any(depends_on_batch(fake) for fake, _ in fakes):
-                    raise refusal(self._name(owner), f"it keeps a tensor in {key!r}, beyond the call", _RETURN_IT)
-                if key in contents:
-                    container[key] = None
-                else:
-                    del container[key]
-        for _, owner in Survey(self._model, self._call).fakes:
-            raise refusal(self._name(owner), "it keeps a tensor beyond the call", _RETURN_IT)
-
-
-_NOTHING = nn.Module()
-_RETURN_IT = "Return that tensor from forward instead"

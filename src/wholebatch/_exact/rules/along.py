@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from wholebatch._exact.graph import Split
+from wholebatch._exact.graph import Split, Value
 from wholebatch._exact.rules.elementwise import pointwise
 from wholebatch._exact.rules.step import Mixes, Step, apart, rule
 
@@ -61,56 +61,101 @@ def _embedding(step: Step) -> Split:
 
 @rule("index _unsafe_index")
 def _index(step: Step) -> Split:
+    return _indexed(step, step.lead() if step["self"].split else None)
+
+
+def _indexed(step: Step, split: Split | None) -> Split:
+    """Where `self[indices]` holds the samples, if `self` holds them at `split`."""
     x, indices = step["self"], step["indices"]
     used = [axis for axis, index in enumerate(indices) if index is not None]
     if any(indices[axis].dtype in (torch.bool, torch.uint8) for axis in used):
         raise Mixes
     rank = max(indices[axis].ndim for axis in used)
     start = used[0] if used[-1] - used[0] + 1 == len(used) else 0  # where the indices' own axes go
-    if x.split is None:
+    if split is None:
         axis, outer = step.common("indices", rank=rank)
         return Split(start + axis, outer)
-    axis, outer = step.lead()
+    axis, outer = split
     if axis not in used:
         return Split(axis if axis < start else axis - sum(gone < axis for gone in used) + rank, outer)
-    # x[torch.arange(batch), ...] takes each sample's own entries.
-    index = indices[axis]
-    while index.op is not None and index.op.name == "reshape":
-        index = index.op.arguments["self"]
-    counts = index.op is not None and index.op.name == "arange" and index.shape == (x.shape[axis],)
-    shape = indices[axis].shape
-    if (
-        not counts
-        or index.op.arguments.get("start", 0)
-        or index.op.arguments.get("step", 1) != 1
-        or max(shape) != x.shape[axis]
-    ):
-        raise Mixes
-    along = rank - len(shape) + shape.index(x.shape[axis])
-    step.arguments["indices"][axis] = None
-    step.align(Split(along, outer), "indices", rank=rank)
-    target = step.op.target
 
-    def take_own(**arguments: Any) -> Any:
+    # x[torch.arange(batch), ...] takes each sample's own entries.
+    shape, size = indices[axis].shape, x.shape[axis]
+    if not _counts_up(indices[axis], size) or max(shape) != size:
+        raise Mixes
+    along = rank - len(shape) + shape.index(size)
+    step.replace(("indices", axis), None)
+    step.align(Split(along, outer), "indices", rank=rank)
+    target = step.target
+
+    def own_entries(**arguments: Any) -> Any:
         own = torch.arange(arguments["self"].shape[axis], device=arguments["self"].device)
-        arguments["indices"][axis] = own.view(-1, *[1] * (rank - along - 1))[(None,) * along]
+        arguments["indices"][axis] = own.view([-1 if i == along else 1 for i in range(rank)])
         return target(**arguments)
 
-    step.target = take_own
+    step.target = own_entries
     return Split(start + along, outer)
+
+
+def _counts_up(index: Value, size: int) -> bool:
+    while index.op is not None and index.op.name == "reshape":
+        index = index.op.arguments["self"]
+    if index.op is None or index.op.name != "arange" or index.shape != (size,):
+        return False
+    return not index.op.arguments.get("start", 0) and index.op.arguments.get("step", 1) == 1
 
 
 @rule("index_put")
 def _index_put(step: Step) -> Split:
-    x, (mask, *others), values = step["self"], step["indices"], step["values"]
-    if math.prod(values.shape) != 1:
-        raise Mixes
-    if mask is not None and mask.dtype == torch.bool and not others:  # x[mask] = constant
+    x, indices, values = step["self"], step["indices"], step["values"]
+    given = [index for index in indices if index is not None]
+    if indices[0] is not None and indices[0].dtype == torch.bool and len(indices) == 1:
+        mask = indices[0]
+        if math.prod(values.shape[: max(values.ndim - x.ndim + mask.ndim, 0)]) != 1:  # one value for each match
+            raise Mixes
         split = x.split or mask.split or step.lead()
         step.need(("self", None), x, split)
         if split.axis < mask.ndim:
             step.need(("indices", 0), mask, split)
+        elif math.prod(values.shape) != 1:
+            raise Mixes
         return split
-    if mask is not None or step.lead().axis != 0:
+    if x.split is None:  # a fresh tensor, to be filled sample by sample
+        split = next((value.split for _, value in step.tensors("values", "indices") if value.split), None)
+        if split is None or split.axis:
+            raise Mixes
+        step.need(("self", None), x, split)
+    else:
+        split = step.lead()
+    picked = _indexed(step, split)
+    step.align(picked, "values", rank=x.ndim - len(given) + max(index.ndim for index in given))
+    return split
+
+
+@rule("diagonal")
+def _diagonal(step: Step) -> Split:
+    axes = [step[key] % step["self"].ndim for key in ("dim1", "dim2")]
+    axis, outer = apart(step.lead(), axes)
+    return Split(axis - sum(gone < axis for gone in axes), outer)
+
+
+@rule("diag_embed")
+def _diag_embed(step: Step) -> Split:
+    if [step[key] % step.out.ndim for key in ("dim1", "dim2")] != [step.out.ndim - 2, step.out.ndim - 1]:
         raise Mixes
-    return step.lead()
+    return apart(step.lead(), [step.out.ndim - 2])
+
+
+@rule("linalg_cross")
+def _cross(step: Step) -> Split:
+    return apart(step.common(), step.axes("dim", step.out.ndim))
+
+
+@rule("isin searchsorted")
+def _lookup(step: Step) -> Split:
+    if step.op.name == "searchsorted" and step["sorted_sequence"].ndim > 1:
+        return apart(step.common(), [step.out.ndim - 1])
+    key = "elements" if step.op.name == "isin" else "self"
+    if not step.tensors(key):
+        raise Mixes
+    return step.lead(key)

@@ -8,7 +8,8 @@ from wholebatch._exact.rules.step import RULES, Mixes, Step, batch_first, rule
     "_to_copy clone copy detach fill zero zeros_like ones_like empty_like full_like rand_like randn_like randint_like "
     "bernoulli uniform exponential random log_normal cauchy geometric poisson native_dropout where masked_fill "
     "hardswish hardsigmoid hardtanh hardshrink softshrink elu celu gelu silu mish leaky_relu softplus threshold "
-    "_prelu_kernel log_sigmoid_forward floor_divide complex polar _conj _neg_view bucketize"
+    "_prelu_kernel log_sigmoid_forward floor_divide complex polar _conj _neg_view bucketize "
+    "fake_quantize_per_tensor_affine_cachemask"
 )
 def pointwise(step: Step) -> Split:
     return step.common(*(key for key in step.arguments if key != "boundaries"))

@@ -20,10 +20,10 @@ for _n in (1, 2, 3):
         f"max_pool{_n}d_with_indices avg_pool{_n}d _adaptive_avg_pool{_n}d adaptive_max_pool{_n}d reflection_pad{_n}d "
         f"replication_pad{_n}d upsample_nearest{_n}d _upsample_nearest_exact{_n}d"
     )(_trailing(_n))
-rule("upsample_linear1d")(_trailing(1))
+rule("upsample_linear1d multinomial")(_trailing(1))
 rule(
     "upsample_bilinear2d upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa tril triu col2im "
-    "linalg_inv_ex linalg_cholesky_ex _linalg_det _linalg_eigh _linalg_svd linalg_qr"
+    "linalg_inv_ex linalg_cholesky_ex _linalg_det _linalg_eigh _linalg_svd linalg_qr linalg_matrix_exp _linalg_slogdet"
 )(_trailing(2))
 rule("upsample_trilinear3d pixel_shuffle pixel_unshuffle im2col")(_trailing(3))
 
@@ -129,6 +129,15 @@ def _distances(step: Step) -> Split:
 
 
 def attention(step: Step) -> Split:
+    if step["attn_bias"] is not None and step.out.device.type == "cuda":
+        target = step.target
+
+        def aligned(attn_bias: torch.Tensor, **rest: Any) -> Any:
+            """The fused kernels want each row of the bias on a boundary, and spilling has packed them."""
+            length = attn_bias.shape[-1]
+            return target(attn_bias=torch.nn.functional.pad(attn_bias, (0, -length % 16))[..., :length], **rest)
+
+        step.target = aligned
     return apart(step.common(), [step.out.ndim - 2, step.out.ndim - 1])
 
 
