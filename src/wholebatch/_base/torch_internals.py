@@ -75,6 +75,11 @@ def is_transforming() -> bool:
     return bool(_are_functorch_transforms_active()) or torch.autograd.forward_ad._current_level >= 0
 
 
+def is_watched() -> bool:
+    """Whether anything is looking at the operators as they are dispatched."""
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or _are_functorch_transforms_active())
+
+
 def is_batched(gradient: Tensor) -> bool:
     """Whether `gradient` stands for many, as under `is_grads_batched` or a vectorised Jacobian."""
     return is_transforming() or is_legacy_batchedtensor(gradient)
@@ -194,7 +199,7 @@ def schema_of(operator: Any) -> Schema:
 def is_composite(operator: Any) -> bool:
     """Whether the operator is defined only in terms of others."""
     has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
-    return bool(has("CompositeImplicitAutograd") and not has("Autograd") and not has("CPU"))
+    return bool(has("CompositeImplicitAutograd") and not has("CPU") and not has("CompositeExplicitAutograd"))
 
 
 def custom_function_of(node: Any) -> str | None:

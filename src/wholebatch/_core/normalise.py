@@ -27,6 +27,8 @@ def batch_norm(
     """The output and its moments. Where `mask` is false, `x` and the output's gradient must be zero."""
     compiling = torch.compiler.is_compiling()
     result: tuple[Tensor, Tensor]
+    if x.is_cpu:  # stock's path for other strides is slow, and rounds 16-bit input more than once
+        x = kernels.dense(x)
     # Compiled code may run after a process group has started, so it leaves that question to the operator.
     if mask is not None or (tracker.sync == "full" and (compiling or tracker.peers("full"))):
         result = _BatchNorm.apply(kernels.dense(x), weight, bias, eps, tracker.handle, mask)
@@ -152,11 +154,15 @@ class _BatchNorm(torch.autograd.Function):
         if handle is not None and not torch.compiler.is_compiling():
             ctx.tracker = find(handle)  # the graph may outlive the layer
         ctx.mark_non_differentiable(moments)
+        if not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)
         return y, moments
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
         x, weight, moments, mask = ctx.saved_tensors
+        if dy is None:
+            dy = torch.zeros_like(x)
         needs_dx, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         if not torch.compiler.is_compiling() and (torch.is_grad_enabled() or torch_internals.is_batched(dy)):
             dx, sum_dy, sum_dy_xhat = _differentiable_backward(dy, x, moments, weight, ctx.eps, ctx.handle, mask)

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from wholebatch._base.torch_internals import is_watched
+
 _library = torch.library.Library("wholebatch", "DEF")  # a sixth of `custom_op`'s cost per call
 
 # A CUDA graph would replay the launches and skip the Python that chose them.
@@ -16,4 +18,9 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Ca
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"wholebatch::{name}", fake, lib=_library)
     operator: Callable[..., Any] = getattr(torch.ops.wholebatch, name).default
-    return operator
+
+    def call(*args: Any) -> Any:
+        # With nobody to see it, the trip through the dispatcher is a cost and nothing more.
+        return operator(*args) if torch.compiler.is_compiling() or is_watched() else run(*args)
+
+    return call

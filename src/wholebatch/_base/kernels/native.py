@@ -48,6 +48,7 @@ def covers(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) 
         and x.dtype in _DTYPES
         and x.layout == torch.strided
         and x.numel() > 0
+        and not x.is_neg()
         and _layout(x) is not None
         and (weight is None or (type(weight) in _PLAIN and weight.is_cpu and weight.is_contiguous()))
         and (bias is None or (type(bias) in _PLAIN and bias.is_cpu and bias.is_contiguous()))
@@ -91,7 +92,7 @@ def _run(
     count = x.numel() // c
     n = shape[0] if layout == dense else count
     if dy is not None:
-        dy = dy.contiguous(memory_format=layout)
+        dy = dy.resolve_neg().contiguous(memory_format=layout)
     _cpu.run(
         chosen,
         thread_pool,

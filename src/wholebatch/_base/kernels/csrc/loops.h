@@ -20,6 +20,8 @@ struct Activations {
   vf gradient(i64 at) const { return Backward ? load(dy + at) : vf{}; }
   vf gradient(i64 at, i64 count) const { return Backward ? load_some(dy + at, count) : vf{}; }
 
+  Pair gradients(i64 at) const { return Backward ? load_pair(dy + at) : Pair{}; }
+
   // Asks for the input at `at`, which may lie past the end.
   void fetch(i64 at) const {
     __builtin_prefetch((const void*)(std::uintptr_t(x) + at * sizeof(T)), 0, 2);
@@ -41,7 +43,7 @@ struct Activations {
 // Channels whose values lie in runs (planes) of at least W. A unit of work is a plane, or a segment of a long one.
 template <class T, bool Backward>
 struct Planes {
-  static constexpr i64 kSegment = 1024, kLine = 64 / sizeof(T);
+  static constexpr i64 kSegment = 1024, kLine = std::max<i64>(64 / sizeof(T), 2 * W);
   const Activations<T, Backward> data;
   const i64 n, c, s;
   const i64 segments = std::max<i64>(1, s / kSegment);
@@ -81,7 +83,11 @@ struct Planes {
     each(channel, begin, end, [&](i64 at, i64 length) __attribute__((always_inline)) {
       const i64 stop = at + length;
       for (; at + 4 * W <= stop; at += 4 * W)
-        for (int k = 0; k < 4; ++k) a.add(load(a.x + at + k * W) - shift, a.gradient(at + k * W), first[k], second[k]);
+        for (int k = 0; k < 4; k += 2) {
+          const Pair v = load_pair(a.x + at + k * W), g = a.gradients(at + k * W);
+          a.add(v.a - shift, g.a, first[k], second[k]);
+          a.add(v.b - shift, g.b, first[k + 1], second[k + 1]);
+        }
       for (int k = 0; k < 3; ++k)
         if (at + W <= stop) {
           a.add(load(a.x + at) - shift, a.gradient(at), first[k], second[k]);
@@ -105,7 +111,10 @@ struct Planes {
       const i64 last = at + length - W;  // the tail overlaps the vector before it
       for (; at + kLine <= last; at += kLine) {
         a.fetch(at + ahead);
-        for (i64 k = at, i = 0; i < kLine / W; ++i, k += W) store(a.out + k, a.apply(load(a.x + k), a.gradient(k), f));
+        for (i64 k = at, i = 0; i < kLine / (2 * W); ++i, k += 2 * W) {
+          const Pair v = load_pair(a.x + k), g = a.gradients(k);
+          store_pair(a.out + k, {a.apply(v.a, g.a, f), a.apply(v.b, g.b, f)});
+        }
       }
       a.fetch(at + ahead);
       for (; at < last; at += W) store(a.out + at, a.apply(load(a.x + at), a.gradient(at), f));

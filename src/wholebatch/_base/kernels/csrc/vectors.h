@@ -18,11 +18,30 @@ inline void store(float* p, vf v) { std::memcpy(p, &v, sizeof v); }
 inline void store(Float16* p, vf v) { store_half(p, v); }
 // Rounds to nearest even. That would turn a NaN with a full payload into zero, so coefficients go through `plain`;
 // the other NaNs come from bfloat16 input or from the processor, and have nothing in their low half.
-inline void store(BFloat16* p, vf v) {
-  vu bits = (vu)v;
-  narrow(p, (bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
-}
+inline vu rounded(vf v) { return (vu)v + 0x7fff + (((vu)v >> 16) & 1); }
+inline void store(BFloat16* p, vf v) { narrow(p, rounded(v) >> 16); }
 inline float plain(double value) { return value == value ? float(value) : NAN; }
+
+// 2·W values in no particular order, for loops that treat them all alike. bfloat16 then needs no shuffle.
+struct Pair { vf a, b; };
+
+template <class T>
+inline Pair load_pair(const T* p) { return {load(p), load(p + W)}; }
+inline Pair load_pair(const BFloat16* p) {
+  vu both;
+  std::memcpy(&both, p, sizeof both);
+  return {(vf)(both << 16), (vf)(both & 0xffff0000)};
+}
+
+template <class T>
+inline void store_pair(T* p, Pair v) {
+  store(p, v.a);
+  store(p + W, v.b);
+}
+inline void store_pair(BFloat16* p, Pair v) {
+  vu both = (rounded(v.a) >> 16) | (rounded(v.b) & 0xffff0000);
+  std::memcpy(p, &both, sizeof both);
+}
 
 template <class T>
 inline vf load_some(const T* p, i64 count) {
