@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard src/wholebatch/_base/kernels/csrc/*)
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench evidence
 
 demo: $(VENV)/.with-demo
 	$(BIN)/wholebatch demo
@@ -15,9 +15,14 @@ lint: $(VENV)/.with-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
-bench: $(VENV)/.with-test
+bench: $(VENV)/.with-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+evidence: $(VENV)/.with-test
+	$(BIN)/python benchmarks/fashion.py $(ARGS)
+	$(BIN)/python benchmarks/finetune.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

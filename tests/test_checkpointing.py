@@ -5,8 +5,6 @@ from functools import partial
 
 import pytest
 import torch
-from fairscale.nn.checkpoint import checkpoint_wrapper as fairscale_wrapper
-from timm.models import checkpoint_seq
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
@@ -16,6 +14,10 @@ from oracle import loss, network, pair, same_buffers, same_gradients, same_step,
 
 reentrant = partial(checkpoint, use_reentrant=True)
 non_reentrant = partial(checkpoint, use_reentrant=False)
+
+
+def fairscale_wrapper(module):
+    return pytest.importorskip("fairscale.nn.checkpoint").checkpoint_wrapper(module)
 
 
 class ByHand(torch.autograd.Function):
@@ -56,7 +58,7 @@ KINDS = {
     "selective, saving everything": selective(lambda op: True),
     "checkpoint_wrapper": checkpoint_wrapper,
     "fairscale": fairscale_wrapper,
-    "timm": lambda model: partial(checkpoint_seq, model, every=2),
+    "timm": lambda model: partial(pytest.importorskip("timm.models").checkpoint_seq, model, every=2),
     "by hand": lambda model: partial(ByHand.apply, model),
 }
 

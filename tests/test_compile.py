@@ -85,8 +85,7 @@ def test_dynamic_shapes_and_a_layer_called_twice(device, sync):
 
 
 def test_timm_and_eval_mode():
-    from timm.layers import BatchNormAct2d
-
+    BatchNormAct2d = pytest.importorskip("timm.layers").BatchNormAct2d
     model, oracle = pair(BatchNormAct2d(3))
     forward, x = compiled(model), torch.randn(4, 3, 2, 2).double()
     same_step(model, oracle, x, forward)

@@ -1,8 +1,11 @@
 """Costs, pinned by counting. On a GPU each operator is a launch, and each read is a wait."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import wholebatch as wb
 from oracle import READS, network, operators, step
@@ -78,3 +81,50 @@ def test_a_gpu_is_never_waited_for():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert model[1].num_batches_tracked == 2
+
+
+def live_objects():
+    gc.collect()
+    return len(gc.get_objects())
+
+
+@pytest.mark.parametrize(("steps", "microbatches"), [(10_000, 1), (1, 20_000)])
+def test_memory_stays_flat(steps, microbatches):
+    wb.set_backend("native")
+    layer, x, counts = wb.BatchNorm1d(4), torch.randn(3, 4, requires_grad=True), []
+    for index in range(steps):
+        with wb.accumulate(layer):
+            for piece in range(microbatches):
+                layer(x).sum().backward()
+                if index * microbatches + piece in (100, steps * microbatches - 1):
+                    counts.append(live_objects())  # tensors are among them
+    assert counts[1] <= counts[0] + 50
+    assert layer.num_batches_tracked == steps
+
+
+def test_exact_and_masks_keep_nothing_from_step_to_step():
+    model, x, counts = wb.convert(network()), torch.randn(3, 3, 2, 2), []
+    exact = wb.Exact(model, 2)
+    for _ in range(3):
+        for _ in range(100):
+            step(exact, x)
+            with wb.masked(model, torch.ones(3, 2, 2, dtype=torch.bool)):
+                step(lambda x: checkpoint(model, x, use_reentrant=False), x)
+        counts.append(live_objects())
+    assert counts[2] <= counts[1] + 50
+
+
+def test_exact_frees_each_piece_without_the_garbage_collector():
+    exact, x = wb.Exact(network(), 2), torch.randn(8, 3, 2, 2)
+    step(exact, x)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        step(exact, x)
+        gc.collect()
+        assert not [
+            item for item in gc.garbage if isinstance(item, torch.Tensor) and item.dim() == 4 and len(item) == 2
+        ]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()

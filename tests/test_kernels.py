@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -197,3 +198,22 @@ wb.set_backend("native")
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.stdout == "portable\n", result.stderr
     assert "reinstall wholebatch with g++" in result.stderr
+
+
+@pytest.mark.usefixtures("instruction_set")
+def test_concurrent_python_threads():
+    batches = [x for size in range(2, 10) for x in layouts(torch.randn(size, 16, 31, 33))]
+    expected = [step(wb.BatchNorm2d(16), x) for x in batches]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda x: step(wb.BatchNorm2d(16), x), batches))
+    assert all(torch.equal(a, b) for pair in zip(found, expected, strict=True) for a, b in zip(*pair, strict=True))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_forked_data_loader_worker():
+    layer, x = wb.BatchNorm2d(16), torch.randn(8, 16, 32, 32)
+    expected = layer(x).detach()  # the parent's thread pool is now running, and does not survive the fork
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 60}
+    (found,) = torch.utils.data.DataLoader([x], None, collate_fn=lambda x: layer(x).detach(), **options)
+    close(found, expected)

@@ -26,6 +26,12 @@ def test_a_model_pickled_in_format_1():
     assert updates(model) == [4, 4, 2, 2, 4, 4, 4, 5]  # the last was skipped
 
 
+def test_an_exact_pickled_in_format_1():
+    stored = torch.load(STORED / "exact-1.pt", weights_only=False)
+    torch.testing.assert_close(stored["model"](stored["input"]), stored["output"])
+    assert (stored["model"].microbatch, updates(stored["model"])) == (1, [2])
+
+
 def test_a_state_dict_loads_into_stock_and_converted_models():
     state = torch.load(STORED / "state-1.pt")
     for layer in (torch.nn.BatchNorm2d(2), wb.BatchNorm2d(2)):

@@ -1,9 +1,13 @@
 """What we assume of PyTorch's private names. A failure here says that PyTorch has changed."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from wholebatch._base import regions
 from wholebatch._base import torch_internals as internals
 
 
@@ -83,3 +87,47 @@ def test_a_modules_tables():
     assert {"a", "b", "c"} <= {key for table in internals.member_tables(module) for key in table}
     internals.replace_child(module, child, other)
     assert module.a is module.b is other
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_replay_finds_the_region_that_enclosed_its_first_pass(reentrant):
+    def run(function, x):
+        checkpoint(function, x, use_reentrant=reentrant).sum().backward()
+
+    first, second = observed(regions.position, run)
+    assert (first.replaying, second.enclosing) == (None, [])
+    assert first.enclosing == [second.replaying]
+
+
+def test_the_clock_and_versions():
+    x, before = torch.ones(2, requires_grad=True), regions.clock()
+    y = x * 2
+    assert not regions.is_known_or_older(y.grad_fn, before)
+    assert regions.is_known_or_older(y.grad_fn, regions.clock())
+    assert regions.version(y) + 1 == regions.version(y.add_(1))
+
+
+def test_schemas_and_fake_tensors():
+    aten = torch.ops.aten
+    assert internals.schema_of(aten.add_.Tensor)[:4] == ("add", ("self", "other", "alpha"), {"alpha": 1}, ("self",))
+    assert internals.schema_of(aten.permute.default).returns_view
+    assert [internals.is_composite(op) for op in (aten.linear.default, aten.addmm.default)] == [True, False]
+    with internals.fake_tensors():
+        assert internals.is_fake(torch.ones(2))
+        with pytest.raises(internals.NeedsValues):
+            torch.empty(2).nonzero()
+        with internals.real_tensors():
+            assert not internals.is_fake(torch.ones(2))
+
+
+def test_a_backward_pass_knows_whether_it_keeps_the_graph():
+    y, answers = torch.ones((), requires_grad=True) * 2, []
+    y.register_hook(lambda _: answers.append(internals.keeps_graph()))
+    y.backward(retain_graph=True)
+    y.backward()
+    assert answers == [True, False]
+
+
+def test_a_missing_name_says_which_version_is_needed():
+    program = "import torch; del torch._C._current_graph_task_id; import wholebatch"
+    assert "needs PyTorch 2." in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr

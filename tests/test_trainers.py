@@ -86,7 +86,7 @@ def in_lightning(model, data, folder, steps=3, resume=False, scaler=False, sync=
     validates = model.fails is None and model.overflows is None and not options
     trainer = L.Trainer(
         accelerator="cpu",
-        max_steps=steps,
+        max_epochs=steps // 3 or 1,
         accumulate_grad_batches=3,
         callbacks=[WholeBatchCallback(sync=sync)],
         plugins=[MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 4.0))] if scaler else None,
@@ -236,9 +236,7 @@ def test_lightning_across_ranks(rank, tmp_path):
     os.environ.update(LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE="2", GROUP_RANK="0", TORCHELASTIC_RUN_ID="test")
     os.environ.update(LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     net, oracle, data = start()
-    in_lightning(
-        Model(net), data[:12], tmp_path, steps=1, sync="full", strategy="ddp", devices=2, use_distributed_sampler=False
-    )
+    in_lightning(Model(net), data[:6], tmp_path, sync="full", strategy="ddp", devices=2, use_distributed_sampler=False)
     train_oracle(oracle, [x.repeat(2, 1, 1, 1) for x in data[:6].split(2)])
     same_buffers(net, oracle)
     for key in ("LOCAL_RANK", "RANK", "WORLD_SIZE", "GROUP_RANK", "TORCHELASTIC_RUN_ID"):
