@@ -1,6 +1,7 @@
 """Real gloo ranks, in processes that are started once and reused."""
 
 import functools
+import gc
 import inspect
 import itertools
 import multiprocessing
@@ -41,6 +42,7 @@ def _serve(rank, connection):
         connection.recv()  # stay connected until all have finished
         if dist.is_initialized():
             dist.destroy_process_group()
+        gc.collect()  # a group with an abandoned collective blocks when freed, until its peers are freed too
         connection.send(None)
 
 

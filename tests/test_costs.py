@@ -49,7 +49,7 @@ def test_a_training_step_reads_nothing_back(momentum):
     def train():
         step(model, x)
         with wb.accumulate(model):
-            for _ in range(20):
+            for _ in range(40):
                 step(model, x)
 
     assert not READS & operators(train).keys()
@@ -64,9 +64,9 @@ def test_the_bookkeeping_runs_on_a_device_that_holds_no_values(momentum):
         model.to("meta")  # any read, or any tensor left on the CPU, now raises
         window.commit()
         tracker = model[1]._wholebatch
-        for _ in range(20):
+        for _ in range(40):
             tracker.record(torch.empty(3, 4, device="meta"), running_of(model[1]))
-        assert 0 < len(tracker.pieces) < 16
+        assert 0 < len(tracker.pieces) < 32
 
 
 @pytest.mark.cuda

@@ -28,6 +28,8 @@ SHAPES = [
     (1, 1, 70001),
     (5, 3, 4099),
     (4, 33, 2, 2),
+    (5, 64, 8, 8),
+    (3, 8, 2, 2),
     (8, 130, 7, 7),
     (3, 16, 31, 33),
     (2, 5, 3, 7, 9),
@@ -130,6 +132,13 @@ def test_a_nan_stays_in_its_channel(shape):
     y, _ = native.forward(x, None, None, 1e-5)
     assert y[:, 0].isnan().all()
     assert y[:, 1:].isfinite().all()
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_tensors_large_enough_to_be_written_around_the_cache(dtype):
+    for x in layouts((torch.randn(8, 64, 112, 112) * 2 + 3).to(dtype)):
+        check_passes(native, x)
 
 
 def test_results_repeat_exactly():

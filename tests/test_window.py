@@ -46,7 +46,7 @@ def test_layers_that_differ_in_every_way_commit_together(device):
     for _ in range(2):
         calls = [
             skewed([3] * times, layer.num_features, device=device)
-            for layer, times in zip(model, [1, 2, 20, 0, 2], strict=True)
+            for layer, times in zip(model, [1, 2, 40, 0, 2], strict=True)
         ]
         calls[4][1][0, 0] = torch.inf
         with wb.accumulate(model):

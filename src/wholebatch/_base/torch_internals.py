@@ -29,7 +29,7 @@ try:
     from torch.utils._pytree import tree_map as tree_map
 except ImportError as error:
     raise ImportError(
-        f"wholebatch needs PyTorch 2.13 or later, and has been tested up to 2.14; this is {torch.__version__}: {error}"
+        f"wholebatch needs PyTorch 2.9.1 or later, and has been tested up to 2.14; this is {torch.__version__}: {error}"
     ) from error
 
 StockBatchNorm = _BatchNorm

@@ -88,7 +88,8 @@ def merge_across(group: dist.ProcessGroup, moments: Tensor, purpose: Purpose) ->
     """The moments of all ranks' pieces. Each rank merges the same values in the same order, so all agree exactly."""
     mine = moments.to(widest(moments.device)).contiguous()
     everyone = mine.new_empty(group.size() * 3, mine.shape[1])
-    _run(group, purpose, lambda: dist.all_gather_single(everyone, mine, group=group, async_op=True), mine)
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name in older PyTorch
+    _run(group, purpose, lambda: gather(everyone, mine, group=group, async_op=True), mine)
     return merge(everyone.view(group.size(), 3, -1).transpose(0, 1))
 
 

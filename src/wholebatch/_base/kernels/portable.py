@@ -1,5 +1,7 @@
 """The passes in fused ATen operators: any device, and nothing read back to the host."""
 
+from contextlib import nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,14 +15,16 @@ def per_channel(values: Tensor, x: Tensor) -> Tensor:
     return values.view(-1, *[1] * (x.dim() - 2))
 
 
-def _blank_moments(x: Tensor) -> Tensor:
-    """Moments with the count alone filled in. Stock kernels fill the other rows, taking them for running statistics."""
+def _blank_moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Moments with only the count, and their other two rows, which stock kernels fill as running statistics."""
     width = x.shape[1]
     blank = x.new_zeros((3, width + -width % 4), dtype=working_dtype(x))  # cuDNN wants each row on 16 bytes
     moments = blank[:, :width] if width % 4 else blank
-    with torch_internals.bookkeeping():  # selective checkpointing refuses a cached tensor whose version has risen
-        moments[0].fill_(count_of(x))
-    return moments
+    count, mean, variance = moments.unbind()
+    # Selective checkpointing refuses a cached tensor whose version has risen.
+    with torch_internals.bookkeeping() if torch_internals.is_watched() else nullcontext():
+        count.fill_(count_of(x))
+    return moments, mean, variance
 
 
 def batch_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
@@ -30,16 +34,16 @@ def batch_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
         count, mean, variance = (x.new_full(x.shape[1:2], v, dtype=working_dtype(x)) for v in (count_of(x), 0, 0))
         y = F.batch_norm(x, mean, variance, weight, bias, True, 1.0, eps)
         return y, torch.stack((count, mean, variance)).detach()
-    moments = _blank_moments(x)
-    return F.batch_norm(x, moments[1], moments[2], weight, bias, True, 1.0, eps), moments
+    moments, mean, variance = _blank_moments(x)
+    return torch.batch_norm(x, weight, bias, mean, variance, True, 1.0, eps, torch.backends.cudnn.enabled), moments
 
 
 def moments(x: Tensor) -> Tensor:
-    result = _blank_moments(x)
+    result, mean, variance = _blank_moments(x)
     if count_of(x) > 1:
-        torch.batch_norm_update_stats(x, result[1], result[2], 1.0)
+        torch.batch_norm_update_stats(x, mean, variance, 1.0)
     elif count_of(x) == 1:
-        result[1] = x.flatten()
+        mean.copy_(x.flatten())
     return corrected(result, x) if may_drift(x, result) else result
 
 

@@ -16,12 +16,15 @@ typedef float vf __attribute__((vector_size(64)));
 typedef std::uint32_t vu __attribute__((vector_size(64)));
 
 inline __m256i read(const void* p) { return _mm256_loadu_si256(static_cast<const __m256i*>(p)); }
-inline void write(void* p, __m256i v) { _mm256_storeu_si256(static_cast<__m256i*>(p), v); }
+inline void write_halves(void* p, __m256i v) { _mm256_storeu_si256(static_cast<__m256i*>(p), v); }
 
 inline vu widen(const void* p) { return (vu)_mm512_cvtepu16_epi32(read(p)); }
-inline void narrow(void* p, vu v) { write(p, _mm512_cvtepi32_epi16((__m512i)v)); }
+inline void narrow(void* p, vu v) { write_halves(p, _mm512_cvtepi32_epi16((__m512i)v)); }
 inline vf load_half(const void* p) { return _mm512_cvtph_ps(read(p)); }
-inline void store_half(void* p, vf v) { write(p, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+inline void store_half(void* p, vf v) { write_halves(p, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+
+inline void stream(void* p, vu v) { _mm512_stream_si512(static_cast<__m512i*>(p), (__m512i)v); }
+inline void end_stream() { _mm_sfence(); }
 
 #include "passes.h"
 

@@ -46,6 +46,9 @@ inline void store_half(void* p, vf v) {
   narrow(p, half | (((vu)v >> 16) & 0x8000));
 }
 
+inline void stream(void* p, vu v) { std::memcpy(p, &v, sizeof v); }
+inline void end_stream() {}
+
 #include "passes.h"
 
 }  // namespace

@@ -38,6 +38,7 @@ struct Call {
   double eps;
   int threads;
   Launch launch;
+  i64 stream_above;  // bytes of traffic past which output bypasses the cache; 0 for never
 };
 
 void run_baseline(const Call&);

@@ -16,6 +16,7 @@ struct Activations {
   const T* x;
   const T* dy;
   T* out;
+  bool streaming;  // set only if every run or row is whole cache lines
 
   vf gradient(i64 at) const { return Backward ? load(dy + at) : vf{}; }
   vf gradient(i64 at, i64 count) const { return Backward ? load_some(dy + at, count) : vf{}; }
@@ -109,13 +110,14 @@ struct Planes {
     const Affine<vf> f{splat(scalar.shift), splat(scalar.slope), splat(scalar.offset), splat(scalar.gain)};
     each(channel, begin, end, [&](i64 at, i64 length) __attribute__((always_inline)) {
       const i64 last = at + length - W;  // the tail overlaps the vector before it
-      for (; at + kLine <= last; at += kLine) {
+      for (; at + kLine <= last + W; at += kLine) {
         a.fetch(at + ahead);
         for (i64 k = at, i = 0; i < kLine / (2 * W); ++i, k += 2 * W) {
           const Pair v = load_pair(a.x + k), g = a.gradients(k);
-          store_pair(a.out + k, {a.apply(v.a, g.a, f), a.apply(v.b, g.b, f)});
+          store_pair(a.out + k, {a.apply(v.a, g.a, f), a.apply(v.b, g.b, f)}, a.streaming);
         }
       }
+      if (at == last + W) return;
       a.fetch(at + ahead);
       for (; at < last; at += W) store(a.out + at, a.apply(load(a.x + at), a.gradient(at), f));
       store(a.out + last, a.apply(load(a.x + last), a.gradient(last), f));
@@ -131,6 +133,9 @@ struct Rows {
   const Activations<T, Backward> data;
   const i64 rows, columns;
   const i64 width = padded(columns);
+
+  // If so, `map` takes its per-column values as `arrange` leaves them.
+  bool paired() const { return columns % (2 * W) == 0; }
 
   // Where the rows stop that can be read in whole vectors without passing row `end`.
   i64 roomy(i64 end) const { return end - (width - 1) / columns; }
@@ -191,6 +196,11 @@ struct Rows {
       return Affine<vf>{load(f.shift + j), load(f.slope + j), load(f.offset + j), load(f.gain + j)};
     };
     i64 row = begin;
+    for (; paired() && row < end; ++row)
+      for (i64 j = 0, at = row * step; j < step; j += 2 * W, at += 2 * W) {
+        const Pair v = load_pair(a.x + at), g = a.gradients(at);
+        store_pair(a.out + at, {a.apply(v.a, g.a, column(j)), a.apply(v.b, g.b, column(j + W))}, a.streaming);
+      }
     for (; row < whole; ++row)
       for (i64 j = 0, at = row * step; j < step; j += W, at += W)
         store(a.out + at, a.apply(load(a.x + at), a.gradient(at), column(j)));

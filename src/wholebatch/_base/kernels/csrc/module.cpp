@@ -38,6 +38,14 @@ std::vector<Kernel> usable() {
 
 const std::vector<Kernel> kernels = usable();
 
+// Streaming stores were measured to pay on AMD, where eight cores share 32 MiB. Elsewhere they have not been measured.
+i64 stream_above(int threads) {
+#if defined(__x86_64__)
+  if (__builtin_cpu_is("amd")) return i64(24000000) * ((threads + 7) / 8);
+#endif
+  return 0;
+}
+
 PyObject* instruction_sets(PyObject*, PyObject*) {
   PyObject* names = PyTuple_New(kernels.size());
   for (size_t i = 0; names && i < kernels.size(); ++i) {
@@ -62,7 +70,7 @@ PyObject* run(PyObject*, PyObject* args) {
   }
   const Call call{Dtype(dtype), n, c, s, (const void*)x, (const void*)dy, (void*)out, (const float*)weight,
                   (const float*)bias, (double*)moments, (float*)sum_dy, (float*)sum_dy_xhat, bool(reduce), eps,
-                  threads, (Launch)launch};
+                  threads, (Launch)launch, stream_above(threads)};
   bool fitted = true;
   Py_BEGIN_ALLOW_THREADS
   try {

@@ -16,11 +16,12 @@ void parallel(const Call& call, i64 parts, Body body) {
     static void drain(void* self) {
       Work& work = *static_cast<Work*>(self);
       for (i64 part; (part = work.next++) < work.parts;) work.body(part);
+      end_stream();
     }
   } work{body, parts, {0}};
   // Always the whole team: a smaller one makes libgomp end threads that PyTorch must then start again.
   if (parts > 1) call.launch(Work::drain, &work, call.threads, 0);
-  else body(0);
+  else Work::drain(&work);
 }
 
 template <class T, bool Backward>
@@ -30,10 +31,16 @@ struct Passes {
   const Call& call;
   const i64 n = call.n, c = call.c, s = call.s;
   const Activations<T, Backward> data{static_cast<const T*>(call.x), static_cast<const T*>(call.dy),
-                                      static_cast<T*>(call.out)};
+                                      static_cast<T*>(call.out), streams()};
   double *const count = call.moments, *const mean = count + c, *const variance = mean + c;
   const double elements = double(n) * s, per_element = 1 / elements, per_degree = 1 / std::max(elements - 1, 1.0);
   const i64 threads = call.launch ? std::clamp<i64>(n * c * s / kGrain, 1, call.threads) : 1;
+
+  // An ordinary store first reads the line that it replaces. Streaming saves that, if the output would not stay in cache.
+  bool streams() const {
+    const i64 run = (s < kShortPlane ? c * s : s) * sizeof(T), traffic = n * c * s * sizeof(T) * (Backward ? 3 : 2);
+    return call.stream_above && traffic > call.stream_above && run % 64 == 0 && std::uintptr_t(call.out) % 64 == 0;
+  }
 
   double inverse_deviation(i64 i) const {
     double all = std::max(count[i], 1.0);
@@ -169,6 +176,7 @@ struct Passes {
       const Affine<float> f = affine(i);
       for (i64 j = i * s; j < (i + 1) * s; ++j) shifts[j] = f.shift, slopes[j] = f.slope, offsets[j] = f.offset, gains[j] = f.gain;
     }
+    if (rows.paired()) arrange<T>(table.data(), 4 * width);
     parallel(call, parts, [&](i64 part) {
       // Last rows first: the reduction has just left them in cache.
       const i64 begin = n * part / parts, step = std::max<i64>(4, (1 << 17) / width);

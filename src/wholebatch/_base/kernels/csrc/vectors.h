@@ -1,5 +1,5 @@
 // Vectors of float, loaded from and stored to each activation type. The including file defines W (the lanes), the
-// vector types vf and vu, and four conversions: widen, narrow, load_half and store_half.
+// vector types vf and vu, four conversions (widen, narrow, load_half, store_half), stream and end_stream.
 
 struct BFloat16 { std::uint16_t bits; };
 struct Float16 { std::uint16_t bits; };
@@ -22,7 +22,7 @@ inline vu rounded(vf v) { return (vu)v + 0x7fff + (((vu)v >> 16) & 1); }
 inline void store(BFloat16* p, vf v) { narrow(p, rounded(v) >> 16); }
 inline float plain(double value) { return value == value ? float(value) : NAN; }
 
-// 2·W values in no particular order, for loops that treat them all alike. bfloat16 then needs no shuffle.
+// 2·W values at once. bfloat16 comes as the even ones and the odd ones, which needs no shuffle.
 struct Pair { vf a, b; };
 
 template <class T>
@@ -33,14 +33,32 @@ inline Pair load_pair(const BFloat16* p) {
   return {(vf)(both << 16), (vf)(both & 0xffff0000)};
 }
 
-template <class T>
-inline void store_pair(T* p, Pair v) {
+// Streaming writes around the cache, and needs `p` aligned to a vector.
+inline void write(void* p, vu v, bool streaming) {
+  if (streaming) stream(p, v);
+  else std::memcpy(p, &v, sizeof v);
+}
+inline void store_pair(float* p, Pair v, bool streaming) {
+  write(p, (vu)v.a, streaming);
+  write(p + W, (vu)v.b, streaming);
+}
+inline void store_pair(BFloat16* p, Pair v, bool streaming) {
+  write(p, (rounded(v.a) >> 16) | (rounded(v.b) & 0xffff0000), streaming);
+}
+inline void store_pair(Float16* p, Pair v, bool) {
   store(p, v.a);
   store(p + W, v.b);
 }
-inline void store_pair(BFloat16* p, Pair v) {
-  vu both = (rounded(v.a) >> 16) | (rounded(v.b) & 0xffff0000);
-  std::memcpy(p, &both, sizeof both);
+
+// Per-column values in the order that load_pair gives for T, for each whole pair of vectors.
+template <class T>
+inline void arrange(float*, i64) {}
+template <>
+inline void arrange<BFloat16>(float* values, i64 count) {
+  for (float pair[2 * W]; count >= 2 * W; count -= 2 * W, values += 2 * W) {
+    std::memcpy(pair, values, sizeof pair);
+    for (int i = 0; i < W; ++i) values[i] = pair[2 * i], values[W + i] = pair[2 * i + 1];
+  }
 }
 
 template <class T>
