@@ -5,7 +5,9 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from fairscale.nn import checkpoint_wrapper
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import wholebatch as wb
 from oracle import network, step
@@ -113,3 +115,26 @@ def test_ranks(rank):
     assert kinds(audited(models[2], [[7, 1, 4, 3][rank]])) == (set() if rank < 2 else {"small-batch"})
     if rank == 0:
         assert audited(models[0], [8], group=1).ok
+
+
+def test_a_layer_that_leaves_its_counter_alone():
+    class Functional(nn.BatchNorm2d):
+        def forward(self, x):
+            return nn.functional.batch_norm(x, self.running_mean, self.running_var, self.weight, None, self.training)
+
+    layer = Functional(3)
+    assert kinds(audited(layer, [8])) == set()
+    assert kinds(audited(layer, [8, 8])) == {"repeated-update"}
+    assert kinds(audited(layer, [8], lambda x: checkpoint(layer, x, use_reentrant=True))) == {"recomputed"}
+    assert kinds(audited(layer.eval(), [8, 8])) == set()
+
+
+def test_accumulation_shows_behind_updates_that_were_moved_into_replays():
+    model = checkpoint_wrapper(network())
+    assert kinds(audited(model, [8, 8])) == {"recomputed", "repeated-update"}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_model():
+    model = torch.jit.trace(network(), torch.randn(8, 3, 2, 2))
+    assert kinds(audited(model, [8, 8])) == {"repeated-update"}

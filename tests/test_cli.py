@@ -55,7 +55,7 @@ class Small(nn.BatchNorm1d):
         return super().forward(x).tanh()
 
 def small():
-    return nn.Sequential(nn.Linear(3, 4), Small(4))
+    return nn.Sequential(nn.Linear(3, 4), Small(4), nn.RReLU())
 """
 
 
@@ -68,7 +68,9 @@ def factories(tmp_path, monkeypatch):
 @pytest.mark.usefixtures("factories")
 def test_compare_as_json_with_a_plot(capfd, tmp_path):
     assert main(["compare", "factories:odd", "--batch", "8", "--input", "3x2x2", "--json", "--plot", "plot.svg"]) == 0
-    rows = {row["method"]: row for row in json.loads(capfd.readouterr().out)["results"]}
+    result = json.loads(capfd.readouterr().out)
+    rows = {row["method"]: row for row in result["results"]}
+    assert not result["random"]
     assert rows["Exact"]["gradient_agreement"] > 0.9999 > rows["accumulate"]["gradient_agreement"]
     assert rows["accumulate"]["statistics_error"] < 1e-6 < 0.01 < rows["plain accumulation"]["statistics_error"]
     assert list(rows["Exact"]["error_by_layer"]) == ["[red]$\\bad{$\x1b<b>"]
@@ -82,6 +84,7 @@ def test_compare_when_the_unsplit_batch_does_not_fit(capfd):
     assert "unsplit: does not fit in memory" in out
     assert "against the Exact step" in out
     assert out.count("MiB") == 3
+    assert "draws random numbers" in out
 
 
 @pytest.mark.usefixtures("factories")

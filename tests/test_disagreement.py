@@ -73,11 +73,11 @@ def test_layers_with_no_path_and_a_skipped_backward(rank):
 @pytest.mark.parametrize("warm", [0, 4], ids=["first step", "later"])
 @on_ranks(2)
 def test_a_rank_that_stops_early(rank, warm):
-    model = wb.convert(layers("off"), sync="full", group=dist.new_group(timeout=timedelta(seconds=3)))
+    model = wb.convert(layers("off"), sync="full", group=dist.new_group(timeout=timedelta(seconds=6)))
     for _ in range(warm):
         run(model["a"])
     if rank == 0:
-        with pytest.raises(wb.WholebatchError, match=r"layer 'a'.*timeout \(0:00:03\)"):
+        with pytest.raises(wb.WholebatchError, match=r"layer 'a'.*timeout \(0:00:06\)"):
             run(model["a"])
     assert updates(model) == [warm, 0, 0]
 

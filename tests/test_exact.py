@@ -32,7 +32,7 @@ from oracle import (
     updates,
 )
 from test_checkpointing import KINDS, plain_network
-from wholebatch._exact.trees import tensors_of
+from wholebatch._base.trees import tensors_of
 
 
 class Net(nn.Module):

@@ -9,7 +9,7 @@ from torch import nn
 
 import wholebatch as wb
 from oracle import loss
-from wholebatch._exact.trees import tensors_of
+from wholebatch._base.trees import tensors_of
 
 
 def timm(name, **options):

@@ -51,6 +51,15 @@ def test_frozen_reused_and_unreached_layers():
     close(layers[1].running_var, torch.cat([*batches, *(x * 2 for x in batches)]).var(0))
 
 
+def test_a_training_wrapper_around_an_eval_model_is_not_passed_over_in_silence():
+    model, batches = network().double(), skewed([3, 4], 3, 2, 2)
+    wrapper = nn.Sequential(copy.deepcopy(model).eval())
+    with pytest.warns(UserWarning, match=r"model\.eval\(\)"):
+        wb.recalibrate(wrapper, batches)
+    same_buffers(wrapper[0], model)
+    check(wb.recalibrate(wrapper.eval(), batches)[0], model, batches)
+
+
 def test_only_batch_norm_changes_mode_and_averaged_and_exact_models_work():
     stock = nn.Sequential(BatchNormAct2d(3), nn.BatchNorm2d(3)).double()
     model = copy.deepcopy(stock)
@@ -123,3 +132,12 @@ def test_ranks_whose_loaders_differ_in_length(rank, device, sync):
         check(wb.recalibrate(model, mine, sync=False), stock, mine)
     with pytest.raises(ValueError, match="no batches"):
         wb.recalibrate(model, [])
+
+
+@on_ranks(2)
+def test_batches_go_to_the_device_that_ddp_would_send_them_to(rank, device):
+    model, batches = network().to(device).double(), skewed([3, 4], 3, 2, 2)
+    wrapped = nn.parallel.DistributedDataParallel(copy.deepcopy(model))
+    wrapped.device_ids = [0]  # which DDP's constructor accepts only for a GPU
+    wb.recalibrate(wrapped, [{"input": x} for x in batches], sync=False)
+    check(wrapped.module, model, [x.to(device) for x in batches])

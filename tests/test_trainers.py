@@ -243,6 +243,40 @@ def test_lightning_across_ranks(rank, tmp_path):
         del os.environ[key]
 
 
+@pytest.mark.parametrize("automatic", [True, False], ids=["an optimizer that repeats its closure", "manual"])
+def test_lightning_updates_once_a_step_and_leaves_the_model_free_between_steps(automatic):
+    import lightning as L
+
+    from wholebatch.integrations.lightning import WholeBatchCallback
+
+    class Module(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.spare, self.automatic_optimization = net, nn.BatchNorm2d(3).double(), automatic
+
+        def training_step(self, x, index):
+            forwards.append(index)
+            if automatic:
+                return loss(self.net(x))
+            self.manual_backward(loss(self.net(x)))
+            if index == 2:
+                self.optimizers().step()
+
+        def on_train_epoch_end(self):
+            wb.recalibrate(self.spare, [data])
+
+        def configure_optimizers(self):
+            return (torch.optim.LBFGS if automatic else torch.optim.SGD)(self.parameters(), RATE)
+
+    (net, oracle, data), forwards = start(), []
+    options = {"logger": False, "enable_checkpointing": False, "accumulate_grad_batches": 3 if automatic else 1}
+    trainer = L.Trainer(accelerator="cpu", max_epochs=1, callbacks=[WholeBatchCallback()], **options)
+    trainer.fit(Module(), DataLoader(data[:6], 2))
+    assert (len(forwards) > 3) == automatic
+    train_oracle(oracle, data[:6].split(2))
+    same_buffers(net, oracle)
+
+
 def test_lightning_refuses_deepspeed(tmp_path):
     from lightning.pytorch.strategies import SingleDeviceStrategy
 

@@ -42,10 +42,15 @@ def run(*, json: bool, plot: str | None, **options: Any) -> None:
         raise WholebatchError(f"no method could run. With micro-batches: {results['plain accumulation']['note']}")
     reference = next((method for method in ("unsplit", "Exact") if "note" not in results[method]), None)
     rows = [_row(method, result, results[reference] if reference else None) for method, result in results.items()]
+    random = results["plain accumulation"].get("random", False)
     if json:
-        print(json_format.dumps({**setup._asdict(), "reference": reference, "results": rows}, indent=2))
+        print(
+            json_format.dumps({**setup._asdict(), "reference": reference, "random": random, "results": rows}, indent=2)
+        )
     else:
         _print(setup, reference, rows)
+        if random:
+            print("The model still draws random numbers, and different draws lower the agreement of every method.")
     if plot:
         _plot(setup, reference, rows, plot)
 

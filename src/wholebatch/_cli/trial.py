@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 import wholebatch as wb
 from wholebatch._base.errors import BadValue
+from wholebatch._base.trees import tensors_of
 from wholebatch._cli import measures
 from wholebatch._cli.memory import PeakMemory
 from wholebatch._cli.text import first_line
-from wholebatch._exact.trees import tensors_of
 from wholebatch._features.models import batch_norms
 
 OUT_OF_MEMORY = "does not fit in memory"
@@ -89,6 +89,8 @@ def _build(spec: str) -> nn.Module:
     for module in model.modules():  # different draws would hide the difference that is being measured
         if any(word in type(module).__name__ for word in ("Drop", "StochasticDepth")) and not list(module.children()):
             module.eval()
+        elif isinstance(module, nn.MultiheadAttention | nn.RNNBase):
+            module.dropout = 0.0
     return model
 
 
@@ -98,10 +100,18 @@ def _loss(result: Any, samples: Tensor, batch: int) -> Tensor:
     if not outputs:
         raise BadValue("the model returns no tensor that has a gradient and the samples on axis 0")
     total = outputs[0].new_zeros(())
-    for y in (y.reshape(len(samples), -1) for y in outputs):
+    for y in (y.reshape(len(samples), y.shape[1] if y.dim() > 1 else 1, -1) for y in outputs):
+        # One value a channel: a target as large as the output would show in the memory and the time.
         target = torch.outer(samples + 1, torch.arange(1.0, y.shape[1] + 1)).square().sin().to(y)
-        total = total + (y - target).square().mean(1).sum() / batch
+        total = total + (y - target[..., None]).square().mean((1, 2)).sum() / batch
     return total
+
+
+def _random_state(device: torch.device) -> Tensor:
+    state: Tensor = (
+        torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+    )
+    return state
 
 
 def _measure(model: nn.Module, setup: Setup, method: str, folder: str) -> dict[str, Any]:
@@ -123,10 +133,12 @@ def _measure(model: nn.Module, setup: Setup, method: str, folder: str) -> dict[s
             torch.accelerator.synchronize(device)
 
     torch.optim.SGD([torch.zeros(1)])  # it imports the compiler, which any real run has loaded by its first step
+    before = _random_state(device)
     with PeakMemory(device) as peak:
         step()
+    random = not torch.equal(before, _random_state(device))
     layers = {path: measures.statistics(layer) for path, layer in batch_norms(model) if layer.running_mean is not None}
-    result = {"gradients": measures.gradients(model).float(), "layers": layers, "memory": peak.added}
+    result = {"gradients": measures.gradients(model).float(), "layers": layers, "memory": peak.added, "random": random}
     start = time.perf_counter()
     step()
     return {**result, "seconds": time.perf_counter() - start}

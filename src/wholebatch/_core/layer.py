@@ -234,7 +234,7 @@ def running_of(layer: StockBatchNorm) -> Running | None:
     mean, variance = layer.running_mean, layer.running_var
     if mean is None or variance is None or nn.parameter.is_lazy(mean):
         return None
-    return Running(mean, variance, layer.num_batches_tracked, layer.momentum)
+    return Running(mean, variance, layer.num_batches_tracked, getattr(layer, "momentum", None))  # tracing drops it
 
 
 class BatchNorm1d(nn.BatchNorm1d, Layer):

@@ -23,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 from wholebatch._base import kernels
 from wholebatch._base import torch_internals as internals
 from wholebatch._base.errors import WholebatchError
+from wholebatch._base.trees import map_tensors, tensors_of
 from wholebatch._core.layer import Layer, running_of
 from wholebatch._core.masks import masked_exact
 from wholebatch._core.tracker import Tracker
@@ -30,7 +31,6 @@ from wholebatch._exact.graph import Graph, Op, Site, module_name, needed_for, re
 from wholebatch._exact.journal import Journal
 from wholebatch._exact.recorder import OUTSIDE, Recorder
 from wholebatch._exact.spill import axis_order
-from wholebatch._exact.trees import map_tensors, tensors_of
 from wholebatch._features.convert import borrowed, obstacle
 from wholebatch._features.models import batch_norms, unwrapped
 

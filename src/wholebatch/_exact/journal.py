@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from wholebatch._base.trees import tensors_of
 from wholebatch._exact.graph import module_name, refusal
-from wholebatch._exact.trees import tensors_of
 from wholebatch._exact.watch import Survey, numpy_state
 
 _NOTHING = nn.Module()

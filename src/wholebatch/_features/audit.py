@@ -59,7 +59,9 @@ class _Watcher:
     def __init__(self, layer: Any) -> None:
         self.layer = layer
         self._start = self._before = self._counter()
+        self._mean: Tensor | None = None
         self._in_replays: list[Tensor] = []
+        self._uncounted: list[Tensor] = []
         self._finite: list[Tensor] = []
         self._samples: list[int] = []
 
@@ -76,15 +78,22 @@ class _Watcher:
 
     def _enter(self, layer: Any, args: Any, kwargs: Any) -> None:
         x = next((item for item in (*args, *kwargs.values()) if isinstance(item, Tensor)), None)
-        if internals.is_replaying():
-            self._before = self._counter()
-        elif x is not None and x.dim() and not _is_trial(x) and (layer.training or layer.running_mean is None):
+        real = x is not None and x.dim() > 0 and not _is_trial(x)
+        running = running_of(layer) if real else None
+        with internals.real_tensors():
+            self._before, self._mean = self._counter(), running.mean.clone() if running else None
+        if x is not None and real and not internals.is_replaying() and (layer.training or layer.running_mean is None):
             self._samples.append(len(x))
 
     def _leave(self, layer: Any, args: Any, y: Any) -> None:
         with internals.real_tensors():
+            updates = self._counter() - self._before
+            if self._mean is not None:  # a subclass that calls F.batch_norm itself may leave the counter alone
+                still = self._mean.isclose(layer.running_mean, 0, 0, equal_nan=True).all()
+                self._uncounted.append(~still & (updates == 0))
+                updates = updates + self._uncounted[-1]
             if internals.is_replaying():
-                self._in_replays.append(self._counter() - self._before)
+                self._in_replays.append(updates)
             elif isinstance(y, Tensor) and not _is_trial(y):
                 self._finite.append(y.detach().isfinite().all())
 
@@ -92,7 +101,7 @@ class _Watcher:
         running = running_of(self.layer)
         buffers = torch.cat(running[:2]).cpu() if running else torch.empty(0)
         return _Summary(
-            int(self._counter()) - int(self._start),
+            int(self._counter()) - int(self._start) + sum(map(int, self._uncounted)),
             sum(map(int, self._in_replays)),
             self._samples,
             all(self._finite),
@@ -118,15 +127,13 @@ def _sync_of(layer: Any) -> tuple[str, list[int] | None]:
 
 
 def _judge(path: str, layer: Any, seen: _Summary, copies: dict[int, _Summary], min_samples: int) -> Iterator[Finding]:
-    rate = (
-        ""
-        if layer.momentum is None
-        else f", so momentum {layer.momentum:g} acts as {1 - (1 - layer.momentum) ** seen.updates:.3g}"
-    )
+    momentum = getattr(layer, "momentum", None)  # tracing drops it
+    rate = "" if momentum is None else f", so momentum {momentum:g} acts as {1 - (1 - momentum) ** seen.updates:.3g}"
     if seen.in_replays > 0:
         evidence = f"{seen.updates} updates per step, {seen.in_replays} of them in replays{rate}"
         yield Finding(path, "recomputed", evidence, "wholebatch.convert(model)")
-    if seen.updates - seen.in_replays > 1:
+    # fairscale's patch moves each forward's update into its replay.
+    if (seen.updates - seen.in_replays or min(seen.updates, len(seen.samples))) > 1:
         remedy = "with wholebatch.accumulate(wholebatch.convert(model)):  # around the step's forwards"
         yield Finding(path, "repeated-update", f"{seen.updates} updates per step{rate}", remedy)
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from wholebatch._base.errors import BadValue, WholebatchError, name
 from wholebatch._base.moments import merge_layers
+from wholebatch._base.trees import map_tensors
 from wholebatch._core import ranks
 from wholebatch._core.layer import Layer, running_of
 from wholebatch._core.running import Running, update
@@ -52,6 +53,12 @@ def recalibrate(
     refuse_in_window(found, "recalibrate")
     throughout = not any(module.training for module in model.modules())
     layers = [(path, layer) for path, layer in found if throughout or layer.training]
+    if found and not layers:  # as in an EMA wrapper that is in training mode around a model that is not
+        warnings.warn(
+            "every BatchNorm layer is frozen in a model that is training, so none is recalibrated. "
+            "Call model.eval() first to recalibrate them all.",
+            stacklevel=2,
+        )
     others = [layer for _, layer in layers if SKIPPED in vars(layer) and obstacle(layer)]
     layers = [(path, layer) for path, layer in layers if layer not in others]
     refuse_unconvertible(layers, "or leave it alone by first calling convert(model, skip=[{path!r}])")
@@ -86,6 +93,9 @@ def _length(batches: Any) -> int | None:
 
 def _forward(model: nn.Module, batch: Any) -> object:
     if isinstance(model, nn.parallel.DistributedDataParallel):  # which would wait for ranks whose loaders have ended
+        if model.device_ids:
+            device = next(model.parameters()).device
+            batch = map_tensors(lambda tensor: tensor.to(device), batch)
         model = model.module
     if isinstance(batch, Mapping):
         return model(**batch)

@@ -85,6 +85,11 @@ class Window:
         if self._abandoned is not None and self._abandoned():
             self.close(commit=False)
 
+    def _close_if_empty(self) -> bool:
+        if empty := not any(layer._wholebatch.forwards for layer in self._layers or ()):
+            self.close(commit=False)
+        return empty
+
     def _require_open(self, action: str) -> list[Layer]:
         if self._layers is None:
             raise WholebatchError(f"cannot {action}: the window is not open. Use it in a `with` block, or call open().")

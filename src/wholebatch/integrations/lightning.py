@@ -2,10 +2,12 @@
 
 import importlib
 import importlib.util
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from wholebatch._base.errors import WholebatchError
+from wholebatch._core.ranks import Group
 from wholebatch._features.pause import paused
 from wholebatch._features.window import Window
 from wholebatch.integrations._steps import StepWindows
@@ -24,7 +26,9 @@ class WholeBatchCallback(StepWindows, Callback):
     It takes `convert`'s options: `sync`, `group` and `skip`.
     """
 
-    _validating: ExitStack | None = None
+    def __init__(self, *, sync: str | None = None, group: Group = None, skip: Iterable[str] = ()) -> None:
+        super().__init__(sync=sync, group=group, skip=skip)
+        self._pause, self._hooks = ExitStack(), ExitStack()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit" and any("DeepSpeed" in base.__name__ for base in type(trainer.strategy).__mro__):
@@ -42,22 +46,31 @@ class WholeBatchCallback(StepWindows, Callback):
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         if pl_module.automatic_optimization:
             self._close(commit=True)
+            # LBFGS and SAM run the closure again, on the same batch, before their step ends.
+            self._pause.enter_context(paused(pl_module))
+            self._hooks.enter_context(optimizer.register_step_post_hook(lambda *_: self._pause.close()))
         elif self._window is not None:  # more forwards may follow, for another optimizer
             self._window.commit()
 
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        self._resume()  # a step that GradScaler skips runs no hook
+        if self._window is not None and self._window._close_if_empty():  # so that recalibrate works between steps
+            self._window = None
+
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if self._window is not None:  # a layer left in training mode must not add to the batch in progress
-            self._validating = ExitStack()
-            self._validating.enter_context(paused(pl_module))
+            self._pause.enter_context(paused(pl_module))
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._validating is not None:
-            self._validating.close()
-            self._validating = None
+        self._resume()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._close(commit=False)  # what is pending belongs to a step that was never taken
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self.on_validation_end(trainer, pl_module)
+        self._resume()
         self._close(commit=False)
+
+    def _resume(self) -> None:
+        self._pause.close()
+        self._hooks.close()
