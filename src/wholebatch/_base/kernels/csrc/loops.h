@@ -29,6 +29,12 @@ struct Activations {
     if (Backward) __builtin_prefetch((const void*)(std::uintptr_t(dy) + at * sizeof(T)), 0, 2);
   }
 
+  // And for the output there, which an ordinary store would have to read first.
+  void fetch_all(i64 at) const {
+    fetch(at);
+    if (!streaming) __builtin_prefetch((const void*)(std::uintptr_t(out) + at * sizeof(T)), 0, 2);
+  }
+
   static void add(vf d, vf g, vf& first, vf& second) {
     vf term = Backward ? g : d;
     first += term;
@@ -69,7 +75,9 @@ struct Planes {
     return origin[0] + float(total(sum)) / (4 * W);
   }
 
-  Sums reduce(i64 channel, i64 begin, i64 end, float centre) const {
+  // With `Fetch`, it asks for the input that lies `ahead`, since no `map` will.
+  template <bool Fetch = false>
+  Sums reduce(i64 channel, i64 begin, i64 end, float centre, i64 ahead = 0) const {
     const auto a = data;
     const vf shift = splat(centre);
     Sums sums;
@@ -85,10 +93,12 @@ struct Planes {
       const i64 stop = at + length;
       for (; at + 4 * W <= stop; at += 4 * W)
         for (int k = 0; k < 4; k += 2) {
+          if (Fetch) a.fetch(at + k * W + ahead);
           const Pair v = load_pair(a.x + at + k * W), g = a.gradients(at + k * W);
           a.add(v.a - shift, g.a, first[k], second[k]);
           a.add(v.b - shift, g.b, first[k + 1], second[k + 1]);
         }
+      if (Fetch) a.fetch(at + ahead);
       for (int k = 0; k < 3; ++k)
         if (at + W <= stop) {
           a.add(load(a.x + at) - shift, a.gradient(at), first[k], second[k]);
@@ -104,23 +114,27 @@ struct Planes {
     return sums;
   }
 
-  // Meanwhile it fetches the input that lies `ahead`, so that reading memory overlaps writing it.
-  void map(i64 channel, i64 begin, i64 end, Affine<float> scalar, i64 ahead) const {
+  // Maps `size` channels in memory order. Meanwhile it fetches the next as many, so that reading overlaps writing.
+  void map(i64 channel, i64 size, i64 begin, i64 end, const Affine<float>* scalars) const {
     const auto a = data;
-    const Affine<vf> f{splat(scalar.shift), splat(scalar.slope), splat(scalar.offset), splat(scalar.gain)};
-    each(channel, begin, end, [&](i64 at, i64 length) __attribute__((always_inline)) {
-      const i64 last = at + length - W;  // the tail overlaps the vector before it
-      for (; at + kLine <= last + W; at += kLine) {
-        a.fetch(at + ahead);
-        for (i64 k = at, i = 0; i < kLine / (2 * W); ++i, k += 2 * W) {
-          const Pair v = load_pair(a.x + k), g = a.gradients(k);
-          store_pair(a.out + k, {a.apply(v.a, g.a, f), a.apply(v.b, g.b, f)}, a.streaming);
+    const i64 step = s, ahead = size * step;
+    each(channel, begin, end, [&](i64 start, i64 length) __attribute__((always_inline)) {
+      for (const Affine<float>* one = scalars; one < scalars + size; ++one, start += step) {
+        const Affine<vf> f{splat(one->shift), splat(one->slope), splat(one->offset), splat(one->gain)};
+        const i64 last = start + length - W;  // the tail overlaps the vector before it
+        i64 at = start;
+        for (; at + kLine <= last + W; at += kLine) {
+          a.fetch_all(at + ahead);
+          for (i64 k = at, i = 0; i < kLine / (2 * W); ++i, k += 2 * W) {
+            const Pair v = load_pair(a.x + k), g = a.gradients(k);
+            store_pair(a.out + k, {a.apply(v.a, g.a, f), a.apply(v.b, g.b, f)}, a.streaming);
+          }
         }
+        if (at == last + W) continue;
+        a.fetch_all(at + ahead);
+        for (; at < last; at += W) store(a.out + at, a.apply(load(a.x + at), a.gradient(at), f));
+        store(a.out + last, a.apply(load(a.x + last), a.gradient(last), f));
       }
-      if (at == last + W) return;
-      a.fetch(at + ahead);
-      for (; at < last; at += W) store(a.out + at, a.apply(load(a.x + at), a.gradient(at), f));
-      store(a.out + last, a.apply(load(a.x + last), a.gradient(last), f));
     });
   }
 };
@@ -196,6 +210,16 @@ struct Rows {
       return Affine<vf>{load(f.shift + j), load(f.slope + j), load(f.offset + j), load(f.gain + j)};
     };
     i64 row = begin;
+    // A wide table does not stay in the nearest cache, so each load serves four rows. That slows 16-bit data.
+    if (sizeof(T) == 4 && paired() && !a.streaming && step >= 256)
+      for (; row + 4 <= end; row += 4)
+        for (i64 j = 0; j < step; j += 2 * W) {
+          const Affine<vf> left = column(j), right = column(j + W);
+          for (i64 k = 0, at = row * step + j; k < 4; ++k, at += step) {
+            const Pair v = load_pair(a.x + at), g = a.gradients(at);
+            store_pair(a.out + at, {a.apply(v.a, g.a, left), a.apply(v.b, g.b, right)}, false);
+          }
+        }
     for (; paired() && row < end; ++row)
       for (i64 j = 0, at = row * step; j < step; j += 2 * W, at += 2 * W) {
         const Pair v = load_pair(a.x + at), g = a.gradients(at);

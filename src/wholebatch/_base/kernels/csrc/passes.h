@@ -85,8 +85,8 @@ struct Passes {
 
   // A thread takes a few channels through both steps while they are in its cache.
   void by_channel(const Planes<T, Backward>& planes) const {
-    constexpr i64 kMost = 16;  // several short channels at once, so that their divisions and roots overlap
-    const i64 units = planes.units(), batch = std::clamp<i64>(4096 / (n * s), 1, kMost);
+    constexpr i64 kMost = 32;  // several short channels at once make longer runs, and their roots overlap
+    const i64 units = planes.units(), batch = std::clamp<i64>(16384 / (n * s), 1, kMost);
     parallel(call, threads, [&](i64 part) {
       for (i64 from = c * part / threads, end = c * (part + 1) / threads; from < end; from += batch) {
         const i64 size = std::min(batch, end - from);
@@ -94,14 +94,16 @@ struct Passes {
           float shift[kMost];
           Sums sums[kMost];
           for (i64 k = 0; k < size; ++k) shift[k] = Backward ? float(mean[from + k]) : planes.guess(from + k);
-          for (i64 k = 0; k < size; ++k) sums[k] = planes.reduce(from + k, 0, units, shift[k]);
+          for (i64 k = 0; k < size; ++k)
+            sums[k] = call.out ? planes.reduce(from + k, 0, units, shift[k])
+                               : planes.template reduce<true>(from + k, 0, units, shift[k], batch * s);
           for (i64 k = 0, i = from; k < size; ++k, ++i)
             if (!finish(i, shift[k], sums[k])) finish(i, float(mean[i]), planes.reduce(i, 0, units, float(mean[i])));
         }
         if (call.out) {
           Affine<float> f[kMost];
           for (i64 k = 0; k < size; ++k) f[k] = affine(from + k);
-          for (i64 k = 0; k < size; ++k) planes.map(from + k, 0, units, f[k], batch * s);
+          planes.map(from, size, 0, units, f);
         }
       }
     });
@@ -142,7 +144,10 @@ struct Passes {
     if (call.reduce) reduce_all(guess, reduce);
     if (call.out)
       parallel(call, parts, [&](i64 part) {
-        for (i64 i = 0; i < c; ++i) planes.map(i, units * part / parts, units * (part + 1) / parts, affine(i), s);
+        for (i64 i = 0; i < c; ++i) {
+          const Affine<float> f = affine(i);
+          planes.map(i, 1, units * part / parts, units * (part + 1) / parts, &f);
+        }
       });
   }
 
