@@ -201,16 +201,19 @@ def collectives(run):
     return [(event.name[5:], torch.Size(event.input_shapes[0]).numel()) for event in events]
 
 
-@on_ranks(2)
-def test_collectives_are_counted(rank):
+@pytest.mark.parametrize("sizes", [[2, 2], [2, 5, 3]])
+@on_ranks()
+def test_collectives_are_counted(rank, sizes):
+    adding = "all_gather" if len(sizes) == 2 else "all_reduce"
+
     def train(model, x):
         with wb.accumulate(model):
             step(model, x), step(model, x)
 
-    for size in (2, 50):
-        x = torch.randn(size, 3, 2, 2)
+    for scale in (1, 25):
+        x = torch.randn(scale * sizes[rank], 3, 2, 2)
         full, running, off = (wb.convert(network(), sync=sync) for sync in ("full", "running", "off"))
-        one_step = [("all_gather", 3 * 4), ("all_gather", 3 * 5), ("all_reduce", 2 * 5), ("all_reduce", 2 * 4)]
+        one_step = [("all_gather", 3 * 4), ("all_gather", 3 * 5), (adding, 2 * 5), (adding, 2 * 4)]
         assert collectives(partial(train, full, x)) == one_step * 2
         assert collectives(partial(train, running, x)) == [("all_gather", 3 * 9)]
         assert collectives(partial(step, running, x)) == one_step[:2]

@@ -7,6 +7,8 @@ be agreed through the group's key-value store. The ranks' memories are the same,
 """
 
 import json
+import os
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from itertools import zip_longest
@@ -22,6 +24,7 @@ _REMEDY = (
     "commit the same windows. Give a rank with no data an empty batch, and use eval mode for work on one rank alone."
 )
 _POLL = timedelta(seconds=1)
+_SPIN = 0.005 if hasattr(os, "sched_yield") else 0.0  # seconds
 
 
 class Lockstep:
@@ -99,6 +102,10 @@ class Lockstep:
 
 
 def _finishes(work: Any) -> bool:
+    # Waking a core that has gone idle can take longer than the message does.
+    end = time.monotonic() + _SPIN
+    while time.monotonic() < end and not work.is_completed():
+        os.sched_yield()
     try:
         work.wait(_POLL)
     except RuntimeError:

@@ -84,16 +84,23 @@ def _run(group: dist.ProcessGroup, purpose: Purpose, launch: Callable[[], Any], 
     lockstep(group).run(purpose, launch, torch_internals.group_timeout(group, message.device), on_host=message.is_cpu)
 
 
-def merge_across(group: dist.ProcessGroup, moments: Tensor, purpose: Purpose) -> Tensor:
-    """The moments of all ranks' pieces. Each rank merges the same values in the same order, so all agree exactly."""
-    mine = moments.to(widest(moments.device)).contiguous()
-    everyone = mine.new_empty(group.size() * 3, mine.shape[1])
+def _gather(group: dist.ProcessGroup, rows: Tensor, purpose: Purpose) -> Tensor:
+    """Every rank's `rows`, along a new first axis."""
+    mine = rows.to(widest(rows.device)).contiguous()
+    everyone = mine.new_empty(group.size() * len(mine), mine.shape[1])
     gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name in older PyTorch
     _run(group, purpose, lambda: gather(everyone, mine, group=group, async_op=True), mine)
-    return merge(everyone.view(group.size(), 3, -1).transpose(0, 1))
+    return everyone.view(group.size(), *mine.shape)
+
+
+def merge_across(group: dist.ProcessGroup, moments: Tensor, purpose: Purpose) -> Tensor:
+    """The moments of all ranks' pieces. Each rank merges the same values in the same order, so all agree exactly."""
+    return merge(_gather(group, moments, purpose).transpose(0, 1))
 
 
 def add_across(group: dist.ProcessGroup, values: Tensor, purpose: Purpose) -> Tensor:
+    if group.size() == 2:  # the same bytes as an all-reduce, in one hop rather than two
+        return _gather(group, values, purpose).sum(0).to(values.dtype)
     total = values.to(widest(values.device), copy=True, memory_format=torch.contiguous_format)
     _run(group, purpose, lambda: dist.all_reduce(total, group=group, async_op=True), total)
     return total.to(values.dtype)
