@@ -65,7 +65,7 @@ def test_the_bookkeeping_runs_on_a_device_that_holds_no_values(momentum):
         window.commit()
         tracker = model[1]._wholebatch
         for _ in range(40):
-            tracker.record(torch.empty(3, 4, device="meta"), running_of(model[1]))
+            tracker.record(torch.empty(3, 4, device="meta"), lambda: running_of(model[1]))
         assert 0 < len(tracker.pieces) < 32
 
 

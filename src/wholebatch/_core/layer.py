@@ -16,11 +16,11 @@ from torch.utils.hooks import RemovableHandle
 from wholebatch._base.errors import BadValue, WholebatchError, name
 from wholebatch._base.kernels import portable
 from wholebatch._base.moments import count_of, working_dtype
-from wholebatch._base.torch_internals import StockBatchNorm, is_replaying, is_replica, member_tables
+from wholebatch._base.torch_internals import StockBatchNorm, is_replaying, is_replica, is_watched, member_tables
 from wholebatch._core import fairscale, normalise, ranks
 from wholebatch._core.masks import mask_for, masked_exact
 from wholebatch._core.running import Running
-from wholebatch._core.tracker import Tracker, check_mask, record
+from wholebatch._core.tracker import Tracker, check_mask, note, record
 
 _ALONE = Tracker()  # for a frozen layer, which never communicates
 
@@ -84,13 +84,14 @@ class Layer(StockBatchNorm):
             ranks.resolve(group)
 
     def forward(self, input: Tensor) -> Tensor:
-        _check_input(self, input)
+        mean, weight = self.running_mean, self.weight  # once, since a module's members are slow to look up
+        _check_input(self, input, weight if mean is None else mean)
         mask = None if self._wholebatch.masking is None else _mask(self._wholebatch, input)
         x = input if mask is None else torch.where(mask, input, 0)  # not a product, which would keep a NaN
-        if self.training or self.running_mean is None:
-            y = self._wholebatch_normalised(_by_batch(self, x, mask))
+        if self.training or mean is None:
+            y = self._wholebatch_normalised(_by_batch(self, x, mean, weight, mask))
         else:
-            y = _by_running_statistics(self, x, self.running_mean)
+            y = _by_running_statistics(self, x, mean, weight)
         return y if mask is None else torch.where(mask, y, 0)
 
     def _wholebatch_normalised(self, y: Tensor) -> Tensor:
@@ -145,8 +146,7 @@ def _mask(tracker: Tracker, x: Tensor) -> Tensor | None:
     return None if block is None else mask_for(block, x)
 
 
-def _by_running_statistics(layer: Layer, x: Tensor, mean: Tensor) -> Tensor:
-    weight: Tensor | None = layer.weight
+def _by_running_statistics(layer: Layer, x: Tensor, mean: Tensor, weight: Tensor | None) -> Tensor:
     bias: Tensor | None = layer.bias
     if weight is not None and weight.dtype != mean.dtype:
         # FSDP's mixed precision casts parameters and not buffers, which stock BatchNorm refuses on the CPU.
@@ -154,15 +154,15 @@ def _by_running_statistics(layer: Layer, x: Tensor, mean: Tensor) -> Tensor:
     return F.batch_norm(x, mean, layer.running_var, weight, bias, False, layer.momentum or 0.0, layer.eps)
 
 
-def _by_batch(layer: Layer, x: Tensor, mask: Tensor | None) -> Tensor:
-    tracker = layer._wholebatch
+def _by_batch(layer: Layer, x: Tensor, mean: Tensor | None, weight: Tensor | None, mask: Tensor | None) -> Tensor:
+    tracker, compiling, dtype = layer._wholebatch, torch.compiler.is_compiling(), working_dtype(x)
     if layer.eps <= 0:
         raise BadValue(f"{name(tracker.path)} has eps={layer.eps}. It must be positive in training.")
-    weight, bias = _widen(layer, layer.weight, x), _widen(layer, layer.bias, x)
+    weight, bias = _widen(layer, weight, x, dtype), _widen(layer, layer.bias, x, dtype)
     if tracker.divert is not None:
         return tracker.divert(x, weight, bias)
-    if not torch.compiler.is_compiling() and tracker.in_window and layer.training and not tracker.pauses:
-        _check_target(layer)
+    if not compiling and tracker.in_window and mean is not tracker.target and layer.training and not tracker.pauses:
+        _check_target(layer, mean)
     if not layer.training:  # frozen, with no running statistics
         if mask is not None:
             return normalise.batch_norm(x, weight, bias, layer.eps, _ALONE, mask)[0]
@@ -170,26 +170,24 @@ def _by_batch(layer: Layer, x: Tensor, mask: Tensor | None) -> Tensor:
             raise normalise.one_value(tracker.path, x.shape)
         return F.batch_norm(x, None, None, weight, bias, True, 0.0, layer.eps)
     y, moments = normalise.batch_norm(x, weight, bias, layer.eps, tracker, mask)
-    mean = layer.running_mean
     if layer.track_running_stats and mean is not None:
         doubtful = x.detach() if mask is None and portable.may_drift(x, moments) else None
-        buffers = mean, layer.running_var, layer.num_batches_tracked
-        record(
-            tracker.handle,
-            moments,
-            doubtful,
-            *buffers,
-            layer.momentum,
-            torch.is_grad_enabled(),
-            torch.compiler.is_compiling(),
-        )
+        if compiling or is_watched():
+            record(tracker.handle, moments, doubtful, *_running(layer), torch.is_grad_enabled(), compiling)
+        else:
+            note(tracker, moments, lambda: _running(layer), torch.is_grad_enabled(), doubtful)
     return y
 
 
-def _check_target(layer: Layer) -> None:
+def _running(layer: Any) -> Running:
+    momentum = getattr(layer, "momentum", None)  # tracing drops it
+    return Running(layer.running_mean, layer.running_var, layer.num_batches_tracked, momentum)
+
+
+def _check_target(layer: Layer, mean: Tensor | None) -> None:
     """A window updates the layer's own buffers, so its forwards must not have been meant for others."""
-    tracker, mean = layer._wholebatch, layer.running_mean
-    if mean is not tracker.target and mean is not None and not is_replica(layer) and not is_replaying():
+    tracker = layer._wholebatch
+    if mean is not None and not is_replica(layer) and not is_replaying():
         if tracker.target is not None:
             raise WholebatchError(
                 f"{name(tracker.path)} has had its running_mean replaced since the accumulate() window opened, as by "
@@ -198,9 +196,8 @@ def _check_target(layer: Layer) -> None:
         tracker.target = mean
 
 
-def _widen(layer: Layer, parameter: Tensor | None, x: Tensor) -> Tensor | None:
+def _widen(layer: Layer, parameter: Tensor | None, x: Tensor, dtype: torch.dtype) -> Tensor | None:
     """A 16-bit parameter is cast up, so that the statistics are not computed in 16 bits."""
-    dtype = working_dtype(x)
     if parameter is None or parameter.dtype == dtype:
         return parameter
     if parameter.dtype.itemsize > 2:
@@ -208,7 +205,8 @@ def _widen(layer: Layer, parameter: Tensor | None, x: Tensor) -> Tensor | None:
     return parameter.to(dtype)
 
 
-def _check_input(layer: Layer, x: Tensor) -> None:
+def _check_input(layer: Layer, x: Tensor, sized: Tensor | None) -> None:
+    """`sized` gives the width. Pruning tools replace the tensors and leave `num_features` behind."""
     try:
         layer._check_input_dim(x)  # type: ignore[no-untyped-call]
     except ValueError as error:
@@ -218,9 +216,6 @@ def _check_input(layer: Layer, x: Tensor) -> None:
         raise _bad_input(layer, x, "it needs a batch axis and at least one channel")
     if not x.is_floating_point():
         raise _bad_input(layer, x, f"it is {x.dtype}. Cast it to a floating-point dtype")
-    # Not `num_features`: pruning tools replace the tensors and leave that behind.
-    sized = layer.running_mean
-    sized = layer.weight if sized is None else sized
     if sized is not None and shape[1] != sized.shape[0]:
         raise _bad_input(layer, x, f"the layer has {sized.shape[0]} channels, not {shape[1]}. Put them on axis 1")
 
@@ -231,10 +226,9 @@ def _bad_input(layer: Layer, x: Tensor, reason: str) -> BadValue:
 
 def running_of(layer: StockBatchNorm) -> Running | None:
     """The layer's running statistics, unless it has none or is lazy and has yet to run."""
-    mean, variance = layer.running_mean, layer.running_var
-    if mean is None or variance is None or nn.parameter.is_lazy(mean):
+    if layer.running_mean is None or layer.running_var is None or nn.parameter.is_lazy(layer.running_mean):
         return None
-    return Running(mean, variance, layer.num_batches_tracked, getattr(layer, "momentum", None))  # tracing drops it
+    return _running(layer)
 
 
 class BatchNorm1d(nn.BatchNorm1d, Layer):

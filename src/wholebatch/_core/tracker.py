@@ -102,8 +102,8 @@ class Tracker:
             pieces, self.pieces, self.forwards = self.pieces, [], 0
         return pieces
 
-    def record(self, moments: Tensor, running: Running) -> None:
-        """Takes note of one real forward."""
+    def record(self, moments: Tensor, running: Callable[[], Running]) -> None:
+        """Takes note of one real forward. In a window it has no need of the buffers, so it does not look them up."""
         if self.check_window is not None:
             self.check_window()
         if self.sync == "running" and self.peers("running"):
@@ -116,7 +116,7 @@ class Tracker:
         with self._lock:
             self.add(moments)
             if not self.in_window and self.chunks is not None and self.forwards >= self.chunks:
-                commit([(self, running)])
+                commit([(self, running())])
 
 
 def find(handle: Tensor) -> Tracker | None:
@@ -144,13 +144,15 @@ def commit(layers: Iterable[tuple[Tracker, Running]]) -> None:
             update(buffers, moments)
 
 
-def note(tracker: Tracker, moments: Tensor, running: Running, grad_enabled: bool) -> None:
-    """Records a training forward, unless it does not count."""
+def note(
+    tracker: Tracker, moments: Tensor, running: Callable[[], Running], grad_enabled: bool, x: Tensor | None = None
+) -> None:
+    """Records a training forward, unless it does not count. `x` is its input, if the moments may have drifted."""
     if tracker.pauses or torch_internals.is_replaying() or torch_internals.is_inferring_shapes():
         return
     if tracker.patches and not grad_enabled and not torch_internals.is_inside_autograd_function():
         return
-    tracker.record(moments, running)
+    tracker.record(moments if x is None else portable.corrected(moments, x), running)
 
 
 def _record(
@@ -165,11 +167,9 @@ def _record(
     compiled: bool,
 ) -> None:
     tracker = find(handle) or Tracker()  # an exported graph that has outlived its layer updates at once
-    if x is not None:
-        moments = portable.corrected(moments, x)
     if compiled:  # which reuses an operator's inputs once it returns
         moments = moments.clone()
-    note(tracker, moments, Running(mean, variance, updates, momentum), grad_enabled)
+    note(tracker, moments, lambda: Running(mean, variance, updates, momentum), grad_enabled, x)
 
 
 record = operators.define(

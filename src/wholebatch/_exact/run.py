@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from wholebatch._base import torch_internals
 from wholebatch._base.errors import WholebatchError
 from wholebatch._core import normalise
 from wholebatch._core.layer import running_of
+from wholebatch._core.running import Running
 from wholebatch._core.tracker import note
 from wholebatch._exact.backward import Backward
 from wholebatch._exact.forward import Run
@@ -45,7 +47,7 @@ def execute(plan: Plan, inputs: list[Tensor], microbatch: int, spill: Callable[[
     moments.update(run.moments)
     for op in graph.ops:
         if op.site and op.site.records and not is_paused(op.site.layer) and (running := running_of(op.site.layer)):
-            note(op.site.tracker, moments[op], running, op.grad)
+            note(op.site.tracker, moments[op], partial(Running, *running), op.grad)
     return [tensors[value] for value in graph.outputs]
 
 
