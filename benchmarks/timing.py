@@ -6,11 +6,12 @@ import time
 import torch
 
 
-def interleaved(runs, device, rounds=15, seconds=0.02):
+def interleaved(runs, device, rounds=15, calls=None):
     """Seconds per call of each of `runs`, once per round. They take turns, so that a slow spell hits all alike."""
 
-    def timed(run, calls):
-        run()
+    def timed(run, calls, warm):
+        if warm:
+            run()
         if device.type != "cpu":
             torch.accelerator.synchronize()
         start = time.perf_counter()
@@ -20,11 +21,12 @@ def interleaved(runs, device, rounds=15, seconds=0.02):
             torch.accelerator.synchronize()
         return (time.perf_counter() - start) / calls
 
-    calls = max(1, round(seconds / max(timed(run, 1) for run in runs.values())))
+    slowest = max(timed(run, 1, warm=True) for run in runs.values())
+    calls = calls or max(1, round(0.02 / slowest))
     times = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():
-            times[name].append(timed(run, calls))
+            times[name].append(timed(run, calls, warm=calls > 1 or slowest < 0.2))
     return times
 
 
