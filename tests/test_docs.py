@@ -25,7 +25,8 @@ def test_a_program_in_the_manual(code, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\(([^):#]+)[)#]", page.read_text()):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    for target in re.findall(r"\]\(([^):#]+)[)#]", prose):
         assert (page.parent / target).exists(), target
 
 
