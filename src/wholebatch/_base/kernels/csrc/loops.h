@@ -23,16 +23,21 @@ struct Activations {
 
   Pair gradients(i64 at) const { return Backward ? load_pair(dy + at) : Pair{}; }
 
-  // Asks for the input at `at`, which may lie past the end.
-  void fetch(i64 at) const {
-    __builtin_prefetch((const void*)(std::uintptr_t(x) + at * sizeof(T)), 0, 2);
-    if (Backward) __builtin_prefetch((const void*)(std::uintptr_t(dy) + at * sizeof(T)), 0, 2);
+  // Asks for the cache lines of `count` values at `at`, which may lie past the end.
+  static void ask(const T* base, i64 at, i64 count) {
+    for (i64 k = 0; k < count; k += 64 / sizeof(T))
+      __builtin_prefetch((const void*)(std::uintptr_t(base) + (at + k) * sizeof(T)), 0, 2);
   }
 
-  // And for the output there, which an ordinary store would have to read first.
-  void fetch_all(i64 at) const {
-    fetch(at);
-    if (!streaming) __builtin_prefetch((const void*)(std::uintptr_t(out) + at * sizeof(T)), 0, 2);
+  void fetch(i64 at, i64 count) const {
+    ask(x, at, count);
+    if (Backward) ask(dy, at, count);
+  }
+
+  // The output too, which an ordinary store would have to read first.
+  void fetch_all(i64 at, i64 count) const {
+    fetch(at, count);
+    if (!streaming) ask(out, at, count);
   }
 
   static void add(vf d, vf g, vf& first, vf& second) {
@@ -93,12 +98,12 @@ struct Planes {
       const i64 stop = at + length;
       for (; at + 4 * W <= stop; at += 4 * W)
         for (int k = 0; k < 4; k += 2) {
-          if (Fetch) a.fetch(at + k * W + ahead);
+          if (Fetch) a.fetch(at + k * W + ahead, 2 * W);
           const Pair v = load_pair(a.x + at + k * W), g = a.gradients(at + k * W);
           a.add(v.a - shift, g.a, first[k], second[k]);
           a.add(v.b - shift, g.b, first[k + 1], second[k + 1]);
         }
-      if (Fetch) a.fetch(at + ahead);
+      if (Fetch) a.fetch(at + ahead, 2 * W);
       for (int k = 0; k < 3; ++k)
         if (at + W <= stop) {
           a.add(load(a.x + at) - shift, a.gradient(at), first[k], second[k]);
@@ -124,14 +129,14 @@ struct Planes {
         const i64 last = start + length - W;  // the tail overlaps the vector before it
         i64 at = start;
         for (; at + kLine <= last + W; at += kLine) {
-          a.fetch_all(at + ahead);
+          a.fetch_all(at + ahead, kLine);
           for (i64 k = at, i = 0; i < kLine / (2 * W); ++i, k += 2 * W) {
             const Pair v = load_pair(a.x + k), g = a.gradients(k);
             store_pair(a.out + k, {a.apply(v.a, g.a, f), a.apply(v.b, g.b, f)}, a.streaming);
           }
         }
         if (at == last + W) continue;
-        a.fetch_all(at + ahead);
+        a.fetch_all(at + ahead, kLine);
         for (; at < last; at += W) store(a.out + at, a.apply(load(a.x + at), a.gradient(at), f));
         store(a.out + last, a.apply(load(a.x + last), a.gradient(last), f));
       }
@@ -173,7 +178,7 @@ struct Rows {
     const i64 step = columns, ahead = row * step + std::max<i64>(Count * step, 2048 / sizeof(T));
     for (i64 j = 0; j < step; j += W) {
       // Reading several rows at once hides from the processor that the whole is sequential.
-      for (i64 k = 0; k < Count * W; k += 64 / sizeof(T)) a.fetch(ahead + Count * j + k);
+      a.fetch(ahead + Count * j, Count * W);
       vf centre = load(shift + j), f{}, s{};
       for (i64 k = 0, at = row * step + j; k < Count; ++k, at += step) a.add(load(a.x + at) - centre, a.gradient(at), f, s);
       store(first + j, load(first + j) + f);

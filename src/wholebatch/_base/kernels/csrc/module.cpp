@@ -38,12 +38,13 @@ std::vector<Kernel> usable() {
 
 const std::vector<Kernel> kernels = usable();
 
-// Streaming stores were measured to pay on AMD, where eight cores share 32 MiB. Elsewhere they have not been measured.
-i64 stream_above(int threads) {
+// Streaming stores were measured to pay past this on an EPYC and a Xeon. More cores bring more cache.
+i64 stream_above([[maybe_unused]] int threads) {
 #if defined(__x86_64__)
-  if (__builtin_cpu_is("amd")) return i64(24000000) * ((threads + 7) / 8);
-#endif
+  return i64(24000000) * ((threads + 7) / 8);
+#else
   return 0;
+#endif
 }
 
 PyObject* instruction_sets(PyObject*, PyObject*) {
