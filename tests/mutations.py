@@ -12,11 +12,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 MUTATIONS = {
-    "the merge rule": ("_base/moments.py", " + counts * (means - mean).square()", "", "test_window.py"),
+    "the merge rule": ("_base/moments.py", ".addcmul_(counts, (means - mean).square_())", "", "test_window.py"),
     "the Bessel correction": (
         "_base/moments.py",
-        "/ (count - 1).clamp(min=1)",
-        "/ count.clamp(min=1)",
+        "((count - 1).clamp(min=1))",
+        "(count.clamp(min=1))",
         "test_window.py",
     ),
     "the replay flag": ("_core/tracker.py", " or torch_internals.is_replaying()", "", "test_checkpointing.py"),

@@ -26,9 +26,9 @@ def count_of(x: Tensor) -> int:
     return x.numel() // x.shape[1]
 
 
-def squares(moments: Tensor) -> Tensor:
+def squares(moments: Tensor | Sequence[Tensor]) -> Tensor:
     """The sum of squared deviations from the mean."""
-    return moments[2] * (moments[0] - 1).clamp(min=0)
+    return (moments[0] - 1).clamp_(min=0).mul_(moments[2])
 
 
 def biased_variance(moments: Tensor) -> Tensor:
@@ -38,12 +38,11 @@ def biased_variance(moments: Tensor) -> Tensor:
 
 def merge(pieces: Tensor) -> Tensor:
     """The moments of the union of K pieces, given as (3, K, C)."""
-    pieces = pieces.to(widest(pieces.device))
-    counts, means, _ = pieces
+    counts, means, _ = rows = pieces.to(widest(pieces.device)).unbind()
     count = counts.sum(0)
-    mean = (counts * means).sum(0) / count.clamp(min=1)
-    within_and_between = squares(pieces) + counts * (means - mean).square()
-    return torch.stack((count, mean, within_and_between.sum(0) / (count - 1).clamp(min=1)))
+    mean = (counts * means).sum(0).div_(count.clamp(min=1))
+    within_and_between = squares(rows).addcmul_(counts, (means - mean).square_())
+    return torch.stack((count, mean, within_and_between.sum(0).div_((count - 1).clamp(min=1))))
 
 
 def merge_layers(layers: Sequence[Sequence[Tensor]], widths: Sequence[int], device: torch.device) -> Tensor:
@@ -63,8 +62,8 @@ def merge_layers(layers: Sequence[Sequence[Tensor]], widths: Sequence[int], devi
 
 def pile(pieces: list[Tensor], new: Tensor) -> list[Tensor]:
     """Adds a piece to those that wait. Waiting costs no operator, so they are merged only when there are 32."""
-    pieces = [*pieces, new]
-    return pieces if len(pieces) < 32 else [merge_layers([pieces], [new.shape[1]], new.device)]
+    pieces, device = [*pieces, new], new.device
+    return pieces if len(pieces) < 32 else [merge(torch.stack([_on(device, piece) for piece in pieces], 1))]
 
 
 def _on(device: torch.device, piece: Tensor) -> Tensor:

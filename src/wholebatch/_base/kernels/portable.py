@@ -66,7 +66,10 @@ def may_drift(x: Tensor, moments: Tensor) -> bool:
 def corrected(moments: Tensor, x: Tensor) -> Tensor:
     """`moments`, taken again by a slower method if the drift in their mean could show in their variance."""
     count = count_of(x)
-    if count < 128 or not (moments[1].square() * (count * 2**-26) ** 2 > 1e-5 * moments[2]).any().tolist():
+    if count < 128:
+        return moments
+    _, mean, variance = moments.unbind()
+    if not (variance.addcmul(mean, mean, value=-1e5 * (count * 2**-26) ** 2) < 0).any().tolist():
         return moments
     variance, mean = torch.var_mean(x.float(), [0, *range(2, x.dim())])
     return torch.stack((moments[0], mean, variance))
