@@ -137,6 +137,7 @@ def test_a_nan_stays_in_its_channel(shape):
 @pytest.mark.usefixtures("instruction_set")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_tensors_large_enough_to_be_written_around_the_cache(dtype):
+    torch.set_num_threads(2)
     for x in layouts((torch.randn(8, 64, 112, 112) * 2 + 3).to(dtype)):
         check_passes(native, x)
 

@@ -2,7 +2,8 @@
 
 All of it is ordinary Python, out of reach of `state_dict`, `.half()` and DDP's buffer broadcast. A forward reaches it
 through one operator, `record`, which is called on every pass and decides inside. So a first pass and its replay
-dispatch the same operators, and compiled code neither guards on this state nor computes an output from it.
+dispatch the same operators, and compiled code neither guards on this state nor computes an output from it. When nothing
+watches the operators, the forward calls `note` itself.
 """
 
 from __future__ import annotations
