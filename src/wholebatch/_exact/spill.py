@@ -85,7 +85,10 @@ class Disk:
         self._finalizer = weakref.finalize(self, _discard, self._file, os.getpid())
 
     def end_stage(self) -> None:
-        """glibc keeps freed blocks, which the next stage's sizes may not fit. Together they would set the peak."""
+        """glibc keeps freed blocks, which the next stage's sizes may not fit. Together they would set the peak.
+
+        Giving them back costs page faults, so it is done only where the host is the device.
+        """
         if _trim is not None and self._moved > 2**25:
             self._moved = 0
             _trim(0)
@@ -98,6 +101,7 @@ class Disk:
         data = tensor.resolve_conj().resolve_neg().permute(order).contiguous().cpu()
         start = self._allocate(data.nbytes)
         self._transfer(start, data, write=True)
+        self._moved += data.nbytes if tensor.is_cpu else 0
         self._extents[key] = _Extent(start, data.nbytes, tensor.shape, order, tensor.dtype, tensor.device)
 
     def get(self, key: Hashable, *, last: bool) -> Tensor | None:
@@ -106,12 +110,12 @@ class Disk:
             return None
         tensor = torch.empty_permuted(extent.shape, extent.order, dtype=extent.dtype, device="cpu")
         self._transfer(extent.start, tensor, write=False)
+        self._moved += extent.size if extent.device.type == "cpu" else 0
         if last:
             self._free(extent.start, extent.start + extent.size)
         return tensor.to(extent.device)
 
     def _transfer(self, start: int, dense: Tensor, *, write: bool) -> None:
-        self._moved += dense.nbytes
         rest = memoryview((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())).cast("B")
         try:
             self._file.seek(start)
