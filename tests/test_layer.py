@@ -1,6 +1,7 @@
 """One layer, one forward, against the oracle."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -12,9 +13,11 @@ from oracle import STOCK, close, loss, network, pair, same_buffers, same_step, s
 
 SHAPES = [(5, 3), (2, 3, 19), (3, 4, 5, 4), (2, 3, 2, 3, 4)]
 OPTIONS = [{}, {"momentum": None}, {"momentum": 1.0}, {"affine": False}, {"track_running_stats": False}, {"eps": 0.3}]
+if "bias" in inspect.signature(nn.BatchNorm1d).parameters:
+    OPTIONS.append({"bias": False})
 
 
-@pytest.mark.parametrize("options", [*OPTIONS, {"bias": False}], ids=str)
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
 def test_training_then_eval(place, dtype, shape, options):

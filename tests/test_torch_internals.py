@@ -35,6 +35,16 @@ def test_other_saved_tensor_hooks_are_no_replay():
         assert not internals.is_replaying()
 
 
+def test_compiling_is_not_exporting():
+    class Probe(torch.nn.Module):
+        def forward(self, x):
+            return x + internals.is_exporting()
+
+    x = torch.zeros(1)
+    assert torch.compile(Probe(), backend="eager", fullgraph=True)(x) == 0
+    assert all(torch.export.export(Probe(), (x,), strict=strict).module()(x) == 1 for strict in (True, False))
+
+
 def test_a_reentrant_first_pass_differs_from_no_grad():
     def run(function, x):
         checkpoint(function, x, use_reentrant=True)

@@ -75,6 +75,11 @@ def is_transforming() -> bool:
     return bool(_are_functorch_transforms_active()) or torch.autograd.forward_ad._current_level >= 0
 
 
+def is_exporting() -> bool:
+    """In PyTorch 2.9 the public function is true under `torch.compile` too."""
+    return bool(torch.compiler._is_exporting_flag)
+
+
 def is_watched() -> bool:
     """Whether anything is looking at the operators as they are dispatched."""
     return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or _are_functorch_transforms_active())

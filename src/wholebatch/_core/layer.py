@@ -16,7 +16,14 @@ from torch.utils.hooks import RemovableHandle
 from wholebatch._base.errors import BadValue, WholebatchError, name
 from wholebatch._base.kernels import portable
 from wholebatch._base.moments import count_of, working_dtype
-from wholebatch._base.torch_internals import StockBatchNorm, is_replaying, is_replica, is_watched, member_tables
+from wholebatch._base.torch_internals import (
+    StockBatchNorm,
+    is_exporting,
+    is_replaying,
+    is_replica,
+    is_watched,
+    member_tables,
+)
 from wholebatch._core import fairscale, normalise, ranks
 from wholebatch._core.masks import mask_for, masked_exact
 from wholebatch._core.running import Running
@@ -137,7 +144,7 @@ def _mask(tracker: Tracker, x: Tensor) -> Tensor | None:
     assert tracker.masking is not None
     if torch.compiler.is_compiling():
         block = tracker.masking.block
-        if not torch.compiler.is_exporting():
+        if not is_exporting():
             check_mask(tracker.handle, tracker.masking.token)
     else:
         block = tracker.masking.choose(tracker.path)
