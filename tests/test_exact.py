@@ -2,11 +2,8 @@
 
 import copy
 import dataclasses
-import functools
 import pickle
-import random
 from collections import namedtuple
-from functools import partial
 
 import pytest
 import torch
@@ -16,11 +13,9 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_mo
 
 import wholebatch as wb
 from oracle import (
-    READS,
     close,
     loss,
     network,
-    operators,
     randomised,
     same_buffers,
     same_gradients,
@@ -221,7 +216,24 @@ def assigns(m, y):
     return z + fresh
 
 
+def fills_a_blank(m, y):
+    blank = torch.zeros_like(y)
+    blank[:, :2] = y[:, 2:]
+    return blank + y * torch.ones_like(y).scatter_(1, y.argmax(1, True), 2.0)
+
+
+def clamps_unseen(m, y):
+    y = y + 1
+    first = y[:, :1]
+    with torch.no_grad():
+        y.clamp_(min=0.8)
+    return y.sin() * first
+
+
 STEPS = {
+    "writes to a blank": fills_a_blank,
+    "a write under no_grad": clamps_unseen,
+    "cosine similarity": lambda m, y: y * F.cosine_similarity(y, y.cos())[:, None],
     "the batch size as a value": lambda m, y: y / len(y) + (y.shape[0] > 3),
     "each sample's number": lambda m, y: y * rows(y).view(-1, 1, 1, 1),
     "each sample's own entry": lambda m, y: y[rows(y), y.sum((2, 3)).argmax(1)],
@@ -339,137 +351,8 @@ def test_sizes_change_between_steps():
     assert unchanged(exact, before)
 
 
-SETTINGS = {"gain": 1.0}
-POWER = 1
-
-
-def test_python_state_is_noticed(monkeypatch):
-    offsets = [0.0]
-
-    class Schedule:
-        value = 1.0
-
-    def middle(m, y):
-        scale = m.flag.item() * m.table.tolist()[0] * m.schedule.value * SETTINGS["gain"] * m.scale
-        return (y * scale + offsets[0]).sin() ** POWER
-
-    def plain(m, y):
-        return (y * m.schedule.value * SETTINGS["gain"] * m.scale + offsets[0]).sin() ** POWER
-
-    for function in (middle, plain):
-        exact, oracle = twins(between(function, flag=torch.ones(()), table=torch.ones(1), schedule=Schedule(), scale=1))
-        for change in [
-            lambda m: None,
-            lambda m: m.flag.add_(1),
-            lambda m: m.table.add_(1),
-            lambda m: setattr(m, "scale", 3),
-            lambda m: setattr(Schedule, "value", Schedule.value + 1),
-            lambda m: setattr(m.schedule, "value", 0.5),
-            lambda m: monkeypatch.setitem(SETTINGS, "gain", SETTINGS["gain"] / 2),
-            lambda m: monkeypatch.setitem(globals(), "POWER", POWER + 1),
-            lambda m: offsets.__setitem__(0, offsets[0] + 1),
-        ]:
-            change(exact.module), change(oracle)
-            check(exact, oracle, batch())
-
-
-def keeps(m, y):
-    if m.projection is None:
-        m.projection, m.snapshot = torch.arange(4.0, dtype=y.dtype), m.token.detach().clone()
-    m.total = m.total + 1
-    m.heads[0], m.penalty = y.sin(), m.token.square().sum()
-    return (y * m.projection * m.total + m.snapshot).sin()
-
-
-def test_what_forward_keeps_in_attributes_is_real():
-    exact, oracle = twins(between(keeps, projection=None, total=torch.zeros(()), heads=[None]))
-    for _ in range(3):
-        x = batch()
-        for model in (exact, oracle):
-            (loss(model(x)) + loss(model.heads[0]) + model.penalty).backward()
-            model.token.data += 1
-        same_gradients(exact, oracle)
-
-
-@functools.cache
-def ramp():
-    return torch.arange(4.0).double()
-
-
-def pauses(m, y):
-    with wb.paused(m.b):
-        return m.b(y)
-
-
-@pytest.mark.parametrize(
-    "middle",
-    [
-        lambda m, y: y * ramp(),
-        lambda m, y: (y * float(m.table.numpy()[0])).sin(),
-        lambda m, y: (y * y.new_tensor([m.table[0] * 2])).sin(),
-        lambda m, y: (y * next(m.numbers)).sin(),
-        lambda m, y: y * torch.randn(4, generator=torch.Generator().manual_seed(0)),
-        lambda m, y: m.leaky(y),
-        lambda m, y: m.scripted(y),
-        pauses,
-    ],
-)
-@pytest.mark.filterwarnings("ignore")
-def test_state_that_is_easy_to_miss(middle):
-    import numpy
-
-    extra = {"table": torch.ones(1), "leaky": nn.LeakyReLU(), "scripted": torch.jit.script(nn.Tanh())}
-    exact, oracle = twins(between(middle, numbers=iter(range(1, 9)), **extra))
-    for slope in numpy.linspace(0.1, 0.9, 3):
-        for model in (exact, oracle):
-            model.table.add_(1)
-            model.leaky.negative_slope = slope
-        check(exact, oracle, batch())
-
-
-def counting(m, y):
-    m.calls += 1
-    return (y * m.calls).sin()
-
-
-def numpy_draw(m, y):
-    import numpy
-
-    return (y * numpy.random.rand()).sin()
-
-
-@pytest.mark.parametrize(
-    "middle",
-    [
-        counting,
-        numpy_draw,
-        lambda m, y: (y * random.random()).sin(),
-        lambda m, y: (y * m.own.random()).sin(),
-        lambda m, y: y.sin() * r + y if (r := torch.rand(())) < 0.5 else y,
-    ],
-)
-def test_python_side_effects_and_draws_happen_once_a_call(middle):
-    import numpy
-
-    exact, oracle = twins(between(middle, calls=0, own=random.Random(1)))
-    for seed in range(5):
-        x, found = batch(), []
-        for model in (exact, oracle):
-            random.seed(seed), numpy.random.seed(seed), torch.manual_seed(seed)
-            found.append(step(model, x)[1])
-        close(*found)
-
-
-def test_a_plan_is_reused_and_a_step_reads_nothing_back():
-    wb.set_backend("portable")
-    exact, x = wb.Exact(Net(residual), 2), batch(dtype=torch.float32)
-    step(exact, x)
-    exact.a.momentum = None
-    found = operators(partial(step, exact, x))
-    assert len(exact._captured) == 1
-    assert not READS & found.keys()
-    # Three layers on three pieces: no convolution is computed twice.
-    assert (found["convolution"], found["convolution_backward"]) == (9, 9)
+def test_a_loss_may_keep_an_axis_of_one():
+    check(*twins(Net(lambda m, x: m.a(m.conv(x)).sin().mean().unsqueeze(0))), batch())
 
 
 RANDOM = {

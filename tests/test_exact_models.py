@@ -73,7 +73,8 @@ def check(model, x, microbatch=2):
     """Everything within 1e-7 of the oracle, relative to the largest value of its kind."""
     model = without_randomness(model).to(x.device).double()
     found = []
-    for each in (wb.Exact(copy.deepcopy(model), microbatch), model):
+    exact = wb.Exact(copy.deepcopy(model), microbatch)
+    for each in (exact, model):
         leaf = x.double().requires_grad_()
         outputs = tensors_of(each(leaf))
         sum(loss(y) for y in outputs).backward()
@@ -84,10 +85,16 @@ def check(model, x, microbatch=2):
         pairs = [(a.double(), b.double()) for a, b in zip(ours, theirs, strict=True) if b is not None and b.numel()]
         largest = max([b.abs().max() for _, b in pairs], default=0)
         assert all((a - b).abs().max() <= 1e-7 * largest for a, b in pairs)
+    return exact
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.all_models) for name in REST)])
 def test_a_real_model(device, name):
     make, shape = {**QUICK, **REST}[name]
-    check(make(), torch.randn(5, *shape, device=device) + torch.randn(5, *[1] * len(shape), device=device))
+    x = torch.randn(5, *shape, device=device) + torch.randn(5, *[1] * len(shape), device=device)
+    exact = check(make(), x)
+    if not exact._captured:  # a first call may fill caches, but a second must be the last to capture
+        with torch.no_grad():
+            exact(x.double())
+    assert exact._captured

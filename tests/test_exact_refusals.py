@@ -63,6 +63,7 @@ REFUSED = {
     "centring": (lambda m, y: y - y.mean(0), MIXES),
     "a global maximum": (lambda m, y: y / y.max(), MIXES),
     "mixing only where the data is large": (lambda m, y: torch.where(y > 1e6, y.flip(0), y), MIXES),
+    "the batch's diagonal": (lambda m, y: y.diagonal(), MIXES),
     "roll": (lambda m, y: y.roll(1), MIXES),
     "softmax": (lambda m, y: y.softmax(0), MIXES),
     "cumsum": (lambda m, y: y.cumsum(-4), MIXES),

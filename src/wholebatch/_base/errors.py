@@ -1,5 +1,7 @@
 """The one public error type."""
 
+from numbers import Integral
+
 
 class WholebatchError(RuntimeError):
     """A call that wholebatch refuses. The message gives the layer, the values and the remedy."""
@@ -18,5 +20,5 @@ def name(path: str | None) -> str:
 
 
 def require_positive(value: object, what: str) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
         raise BadValue(f"{what} must be an int of 1 or more, not {value!r}.")

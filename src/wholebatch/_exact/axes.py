@@ -36,7 +36,7 @@ def follow(graph: Graph, batch: int, *, in_one_piece: bool) -> Parts:
     for op in graph.ops:
         follower.sort(op, in_one_piece)
     for value in graph.outputs:
-        if value.op in follower.mixed and value.ndim:
+        if value.op in follower.mixed and set(value.shape) - {1}:
             raise follower.mixed[value.op]
     follower.push_slices_down(graph)
     head = [op for op in graph.ops if op not in follower.body and op not in follower.mixed]

@@ -98,7 +98,7 @@ class Exact(Wrapper):
         every = tensors_of(call)
         tensors = list({id(tensor): tensor for tensor in every}.values())
         batch, batched = self._find_batch(args, kwargs, tensors)
-        in_one_piece = batch <= self.microbatch
+        in_one_piece = batch <= int(self.microbatch)
 
         positions = {id(tensor): i for i, tensor in enumerate(tensors)}
         context = [in_one_piece, batched, [positions[id(tensor)] for tensor in every], _modes()]
@@ -119,7 +119,7 @@ class Exact(Wrapper):
     def _execute(self, captured: _Captured, tensors: list[Tensor]) -> Any:
         spill = Host if self.spill is None else partial(Disk, self.spill)
         plain = [tensor if type(tensor) in (Tensor, nn.Parameter) else tensor.as_subclass(Tensor) for tensor in tensors]
-        outputs = iter(execute(captured.plan, plain, self.microbatch, spill))
+        outputs = iter(execute(captured.plan, plain, int(self.microbatch), spill))
         return map_tensors(lambda _: next(outputs), captured.result)
 
     def _find_batch(self, args: Any, kwargs: Any, tensors: list[Tensor]) -> tuple[int, list[bool]]:
@@ -152,6 +152,24 @@ class Exact(Wrapper):
         if name.startswith("__") or "module" not in vars(self):
             raise AttributeError(name)
         return getattr(self.module, name)
+
+    def _belongs_to_model(self, name: str) -> bool:
+        if "module" not in vars(self) or name in vars(self) or hasattr(type(self), name):
+            return False
+        # Trainers keep private notes on the object that they are given, and take them from its __dict__ again.
+        return not name.startswith("_") or hasattr(self.module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._belongs_to_model(name):
+            setattr(self.module, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._belongs_to_model(name):
+            delattr(self.module, name)
+        else:
+            super().__delattr__(name)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_captured": []}  # type: ignore[no-untyped-call]

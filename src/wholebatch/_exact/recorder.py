@@ -113,7 +113,12 @@ class Recorder(internals.DispatchMode):
     def _emit(self, op: Op, likes: list[Any]) -> list[Value]:
         inputs = list(op.inputs())
         batched = any(value.batched for value in inputs)
-        flows = op.grad and op.name != "detach" and any(value.differentiable for value in inputs)
+        flows = (
+            op.grad
+            and op.name != "detach"
+            and not op.name.endswith("_like")
+            and any(value.differentiable for value in inputs)
+        )
         for like in likes:
             inexact = like.dtype.is_floating_point or like.dtype.is_complex
             op.outputs.append(Value(tuple(like.shape), like.dtype, like.device, op, batched, flows and inexact))
@@ -211,7 +216,8 @@ class Recorder(internals.DispatchMode):
         if name == "detach":  # PyTorch detaches new tensors for reasons of its own, and those may yet gain a gradient
             found = [views.DETACH if parent.value.differentiable else views.reshape(value.shape)]
         else:
-            found = views.simplify(name, arguments, base, results) or [views.View(name, func, dict(rest))]
+            others = {**internals.schema_of(func).defaults, **dict(rest)}
+            found = views.simplify(name, arguments, base, results) or [views.View(name, func, others)]
         if key != "self" or len(found) != len(results):
             self.refuse(f"it has no rule for the view `{func}`", OUTSIDE)
         for view, result in zip(found, results, strict=True):
@@ -236,16 +242,22 @@ class Recorder(internals.DispatchMode):
         if not isinstance(args[0], Tensor):
             self.refuse(f"`{func}` writes to several tensors", "Use the out-of-place form")
         slot = self._require_own(args[0])
-        if not op.grad and self._current(slot.base).differentiable:
+        unseen = not op.grad and self._current(slot.base).differentiable
+        if unseen and (slot.parent is not None or internals.is_inside_autograd_function()):
             self.refuse(
-                "it changes a tensor in place where autograd does not see it (no_grad, or an autograd.Function)",
+                "it changes a tensor in place where autograd does not see it (.data, a view under no_grad, or an "
+                "autograd.Function)",
                 "Write it as x + (new - x).detach()",
             )
         if id(slot.base.tensor) in self.overlapping:
             self.refuse("it writes to an argument that shares memory with another", "Pass a clone")
         op.arguments, op.writes = self._values(arguments), op.name != "rrelu"
         result = func(*args, **kwargs)
-        self._write(slot, self._emit(op, [args[0]])[0])
+        (new,) = self._emit(op, [args[0]])
+        if unseen:
+            through = Op("overwrite", _overwrite, {"old": slot.value, "new": new}, op.place, pointwise=True)
+            (new,) = self._emit(through, [new])
+        self._write(slot, new)
         return result
 
     def _require_own(self, tensor: Tensor) -> _Slot:
@@ -289,6 +301,13 @@ class Recorder(internals.DispatchMode):
         with internals.real_tensors():
             if not torch.equal(torch.get_rng_state(), self._generator):
                 self.refuse("it seeds PyTorch's generator during forward", "Draw that tensor once, in __init__")
+
+
+def _overwrite(old: Tensor, new: Tensor) -> Tensor:
+    """A write under `no_grad`: the values of `new`, with the gradient going to `old` unchanged."""
+    result = old.clone()
+    result.detach().copy_(new)
+    return result
 
 
 def _rrelu(**arguments: Any) -> Any:

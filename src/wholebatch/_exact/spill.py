@@ -151,9 +151,10 @@ class Disk:
             holes.insert(i, (start, end))
 
     def _failure(self, error: OSError) -> WholebatchError:
+        reason = "it is not a directory" if isinstance(error, FileExistsError) else error.strerror or error
         return WholebatchError(
-            f"Exact cannot spill to {self._directory!r} ({error.strerror or error}; {self._end / 2**20:.1f} MiB needed "
-            "so far). Free some space, choose another directory, or pass spill=None to use host memory."
+            f"Exact cannot spill to {self._directory!r} ({reason}; {self._end / 2**20:.1f} MiB needed so far). "
+            "Choose a writable directory with enough space, or pass spill=None to use host memory."
         )
 
 

@@ -15,14 +15,15 @@ from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from numbers import Number
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor, nn
 
 from wholebatch._base import torch_internals as internals
+from wholebatch._base.trees import tensors_of
 from wholebatch._core.subclasses import globals_in, is_library, words_in
 from wholebatch._core.tracker import Tracker
 
@@ -32,8 +33,7 @@ _DEPTH = 4  # of plain objects within plain objects
 # Sources of chance with no state to compare.
 _UNFORESEEABLE = {"urandom", "default_rng", "SystemRandom", "secrets", "uuid4", "time_ns"}
 _OPEN = ("types", "argparse", "collections", "_thread")  # standard modules whose objects are users' own data
-
-
+_INERT = ("logging.", "typing.", "torch._", "wholebatch.")  # their objects' state reaches no result
 _SHARED_MEMORY = ("ctypes", "multiprocessing.sharedctypes", "multiprocessing.managers")
 _CACHED = type(functools.cache(len))
 
@@ -46,6 +46,7 @@ class Survey:
 
     def __init__(self, model: nn.Module, call: Any) -> None:
         self._words = _vocabularies.setdefault(model, {"forward", "__call__"})
+        self._arguments = set(map(id, tensors_of(call)))  # any other that the call holds becomes part of the graph
         known = 0
         while known < len(self._words):  # each function found brings names that may lead to more
             known = len(self._words)
@@ -90,6 +91,12 @@ class Survey:
             facts.append(numpy_state(item))
         elif isinstance(item, MethodType):
             self._visit_all((item.__func__, item.__self__), depth)
+        elif isinstance(item, BuiltinMethodType) and not isinstance(item.__self__, ModuleType | type | None):
+            self._visit_all((item.__name__, item.__self__), depth)
+        elif isinstance(item, MappingProxyType):
+            self._visit_all(list(item.items()) if self._first_time(item) else (), depth)
+        elif isinstance(item, ref):
+            self._visit(item(), depth)
         elif isinstance(item, staticmethod | classmethod | property):
             self._visit(item.fget if isinstance(item, property) else item.__func__, depth)
         elif isinstance(item, functools.partial):
@@ -109,7 +116,7 @@ class Survey:
             self.fakes.append((tensor, self._owner))
         strides = tensor.stride() if tensor.layout == torch.strided else None
         self.facts += [tensor.shape, strides, tensor.dtype, tensor.device, tensor.requires_grad]
-        if self._by_identity:
+        if self._by_identity or id(tensor) not in self._arguments:
             self.facts.append(id(tensor))
         if (own := vars(tensor)) and not internals.is_fake(tensor) and self._first_time(tensor):
             self._visit_all([own[word] for word in sorted(self._words & own.keys())], 1)
@@ -175,14 +182,19 @@ class Survey:
                 return
         kind = type(item)
         slots = [slot for base in kind.__mro__ for slot in vars(base).get("__slots__", ()) if slot[:2] != "__"]
-        closed = is_library(kind.__module__) and kind.__module__ not in _OPEN
-        if depth >= _DEPTH or closed or not (slots or hasattr(item, "__dict__")):
+        opaque = not (slots or hasattr(item, "__dict__"))
+        library = is_library(kind.__module__) and kind.__module__ not in _OPEN
+        closed = depth >= _DEPTH or opaque or f"{kind.__module__}.".startswith(_INERT)
+        if closed or library:
             # One that compares by value is its own fact; any other is known by its identity.
             self.facts.append(item if isinstance(item, Hashable) else id(item))
-        else:
-            self._visit_all(
-                [kind, getattr(item, "__dict__", None), *(getattr(item, x, None) for x in slots)], depth + 1
-            )
+        if closed:
+            self.foreseeable &= isinstance(item, Hashable) or not opaque  # otherwise it can change unseen
+            return
+        known = len(self.containers)
+        self._visit_all([kind, getattr(item, "__dict__", None), *(getattr(item, x, None) for x in slots)], depth + 1)
+        if library and not kind.__module__.startswith("torch."):
+            del self.containers[known:]  # a queue or an event is not ours to undo: another thread may have written it
 
 
 def _is_plain(item: Any) -> bool:
