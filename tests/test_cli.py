@@ -44,7 +44,7 @@ from torch import nn
 
 def odd():
     print("noise")
-    model = nn.Sequential(nn.Conv2d(3, 4, 1))
+    model = nn.Sequential(nn.LazyConv2d(4, 1))
     model.add_module("[red]$\\bad{$\x1b<b>", nn.BatchNorm2d(4))
     return model.extend([nn.Tanh(), nn.Dropout()])
 

@@ -141,3 +141,11 @@ def test_batches_go_to_the_device_that_ddp_would_send_them_to(rank, device):
     wrapped.device_ids = [0]  # which DDP's constructor accepts only for a GPU
     wb.recalibrate(wrapped, [{"input": x} for x in batches], sync=False)
     check(wrapped.module, model, [x.to(device) for x in batches])
+
+
+def test_a_forward_that_never_calls_the_model_warns():
+    model = network()
+    before = snapshot(model)
+    with pytest.warns(UserWarning, match="must call the model"):
+        wb.recalibrate(model, [torch.randn(4, 3, 2, 2)], forward=lambda model, batch: batch)
+    assert unchanged(model, before)

@@ -118,6 +118,9 @@ def _measure(model: nn.Module, setup: Setup, method: str, folder: str) -> dict[s
     device, dtype = torch.device(setup.device), next(model.parameters(), torch.empty(0)).dtype
     x = torch.randn(setup.batch, *setup.input, dtype=dtype)
     x = x.add_(torch.randn(setup.batch, *[1] * len(setup.input)) / 2).to(device)  # real samples differ in brightness
+    if any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values())):
+        with torch.no_grad(), wb.paused(model):
+            model(x[:2])
     size = setup.batch if method in ("unsplit", "Exact") else setup.microbatch
     if method == "Exact":
         model = wb.Exact(model, setup.microbatch, spill=setup.spill or (folder if device.type == "cpu" else None))

@@ -40,8 +40,10 @@ def recalibrate(
         sync: Whether to pool over the ranks of `group` too. All must call this; their loaders may differ in length.
         progress: Whether to show a progress bar. By default there is one on a terminal.
     """
-    if not isinstance(sync, bool) or not isinstance(progress, bool | None):
-        raise BadValue(f"sync must be True or False, and progress that or None, not {sync!r} and {progress!r}.")
+    if not isinstance(sync, bool):
+        raise BadValue(f"sync must be True or False, not {sync!r}.")
+    if not isinstance(progress, bool | None):
+        raise BadValue(f"progress must be True, False or None, not {progress!r}.")
     if not (forward is None or callable(forward)):
         raise BadValue(f"forward must be a function (model, batch), not {forward!r}.")
     try:
@@ -79,8 +81,13 @@ def recalibrate(
             (forward or _forward)(model, batch)
             count += 1
     seen = [(t, running) for t, (_, layer) in zip(trackers, layers, strict=True) if (running := running_of(layer))]
-    if not (_store(seen, peers) if seen else False) and not count:
+    stored = bool(seen) and _store(seen, peers)
+    if not stored and not count:
         raise BadValue("there are no batches to recalibrate on. If `batches` is a generator, it may have been used up.")
+    if seen and not stored:
+        warnings.warn(
+            "no sample reached a BatchNorm layer, so none is recalibrated. `forward` must call the model.", stacklevel=2
+        )
     return model
 
 
