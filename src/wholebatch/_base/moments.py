@@ -62,8 +62,8 @@ def merge_layers(layers: Sequence[Sequence[Tensor]], widths: Sequence[int], devi
 
 def pile(pieces: list[Tensor], new: Tensor) -> list[Tensor]:
     """Adds a piece to those that wait. Waiting costs no operator, so they are merged only when there are 32."""
-    pieces, device = [*pieces, new], new.device
-    return pieces if len(pieces) < 32 else [merge(torch.stack([_on(device, piece) for piece in pieces], 1))]
+    pieces = [*pieces, new]
+    return pieces if len(pieces) < 32 else [merge_layers([pieces], [new.shape[1]], new.device)]
 
 
 def _on(device: torch.device, piece: Tensor) -> Tensor:
