@@ -94,7 +94,4 @@ def test_a_real_model(device, name):
     make, shape = {**QUICK, **REST}[name]
     x = torch.randn(5, *shape, device=device) + torch.randn(5, *[1] * len(shape), device=device)
     exact = check(make(), x)
-    if not exact._captured:  # a first call may fill caches, but a second must be the last to capture
-        with torch.no_grad():
-            exact(x.double())
-    assert exact._captured
+    assert exact._captured  # or every step would capture again
