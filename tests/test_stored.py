@@ -1,5 +1,6 @@
 """What users stored with a release must open in every later one. Never regenerate a file in stored/: add one."""
 
+import io
 from pathlib import Path
 
 import pytest
@@ -43,3 +44,17 @@ def test_a_later_format_is_refused():
     tracker = wb.BatchNorm1d(2)._wholebatch
     with pytest.raises(wb.WholebatchError, match="upgrade"):
         tracker.__setstate__({"format": 99})
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("name", sorted(path.name for path in STORED.glob("forms-*.pt")))
+def test_every_form_of_model_trains_on_as_it_did(name):
+    """`Exact`, timm's subclasses and each `compat` form, with what two more steps gave when they were stored."""
+    stored = torch.load(STORED / name)
+    forms = torch.load(io.BytesIO(stored["pickled"].numpy().tobytes()), weights_only=False)
+    assert len(forms) == 12
+    for form, model in forms.items():
+        for _ in range(2):
+            y = model(stored["input"])
+            y.sin().sum().backward()
+        torch.testing.assert_close((y, model.state_dict()), (stored["outputs"][form], stored["states"][form]))
