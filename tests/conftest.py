@@ -3,9 +3,9 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import wholebatch as wb
-from pool import Pool
+from support.pool import Pool
 
-pytest.register_assert_rewrite("oracle")
+pytest.register_assert_rewrite("support.oracle")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -12,19 +12,24 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 MUTATIONS = {
-    "the merge rule": ("_base/moments.py", ".addcmul_(counts, (means - mean).square_())", "", "test_window.py"),
+    "the merge rule": (
+        "_kernels/moments.py",
+        ".addcmul_(counts, (means - mean).square_())",
+        "",
+        "batchnorm/test_window.py",
+    ),
     "the Bessel correction": (
-        "_base/moments.py",
+        "_kernels/moments.py",
         "((count - 1).clamp(min=1))",
         "(count.clamp(min=1))",
-        "test_window.py",
+        "batchnorm/test_window.py",
     ),
-    "the replay flag": ("_core/tracker.py", " or torch_internals.is_replaying()", "", "test_checkpointing.py"),
+    "the replay flag": ("_batchnorm/tracker.py", " or internals.is_replaying()", "", "batchnorm/test_checkpointing.py"),
     "Exact's gradient correction": (
         "_exact/backward.py",
         "(sum_dy, sum_dy_xhat))",
         "(sum_dy, 0 * sum_dy))",
-        "test_exact.py",
+        "exact/test_steps.py",
     ),
 }
 

@@ -1,13 +1,17 @@
 """What users stored with a release must open in every later one. Never regenerate a file in stored/: add one."""
 
 import io
+import pickle
+import pickletools
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 import wholebatch as wb
-from oracle import updates
+from support.oracle import updates
 from wholebatch import compat
 
 STORED = Path(__file__).parent / "stored"
@@ -58,3 +62,15 @@ def test_every_form_of_model_trains_on_as_it_did(name):
             y = model(stored["input"])
             y.sin().sum().backward()
         torch.testing.assert_close((y, model.state_dict()), (stored["outputs"][form], stored["states"][form]))
+
+
+def test_a_new_pickle_names_only_public_names_and_the_module_of_aliases():
+    forms = torch.load(io.BytesIO(torch.load(STORED / "forms-1.pt")["pickled"].numpy().tobytes()), weights_only=False)
+    steps = pickletools.genops(pickle.dumps(forms, 2))
+    modules = {name.split()[0] for step, name, _ in steps if step.name == "GLOBAL" and name.startswith("wholebatch")}
+    assert modules == {"wholebatch", "wholebatch.compat", "wholebatch._stored"}
+
+
+def test_format_1_opens_before_wholebatch_is_imported():
+    program = "import pickle; pickle.loads(b'cwholebatch._core.tracker\\nTracker\\n.')()"
+    subprocess.run([sys.executable, "-c", program], check=True)

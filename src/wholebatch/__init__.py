@@ -1,16 +1,16 @@
 """BatchNorm that stays correct when the batch is split, spread over ranks or replayed."""
 
-from wholebatch import compat
-from wholebatch._base.errors import WholebatchError
-from wholebatch._base.kernels import get_backend, set_backend
-from wholebatch._core.layer import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from wholebatch import _stored, compat  # noqa: F401
+from wholebatch._batchnorm.convert import convert, revert
+from wholebatch._batchnorm.layer import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from wholebatch._batchnorm.masked import masked
+from wholebatch._batchnorm.pause import paused
+from wholebatch._batchnorm.window import accumulate
+from wholebatch._errors import WholebatchError
 from wholebatch._exact.module import Exact
-from wholebatch._features.audit import audit
-from wholebatch._features.convert import convert, revert
-from wholebatch._features.mask import masked
-from wholebatch._features.pause import paused
-from wholebatch._features.recalibrate import recalibrate
-from wholebatch._features.window import accumulate
+from wholebatch._kernels import get_backend, set_backend
+from wholebatch._tools.audit import audit
+from wholebatch._tools.recalibrate import recalibrate
 
 __version__ = "0.1.0"
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from wholebatch._base.errors import BadValue, WholebatchError
 from wholebatch._cli import trial
 from wholebatch._cli.measures import cosine, distance
 from wholebatch._cli.text import first_line, plain
+from wholebatch._errors import BadValue, WholebatchError
 
 METHODS = ("unsplit", "plain accumulation", "accumulate", "Exact")
 _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {

@@ -5,8 +5,8 @@ import platform
 import torch
 
 import wholebatch
-from wholebatch._base import kernels
-from wholebatch._base.kernels import native
+from wholebatch import _kernels as kernels
+from wholebatch._kernels import native
 
 
 def run() -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from wholebatch._features.models import batch_norms
+from wholebatch._batchnorm.models import batch_norms
 
 
 def _flat(tensors: Iterable[Tensor | None]) -> Tensor:

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor, nn
 
 import wholebatch as wb
-from wholebatch._base.errors import BadValue
-from wholebatch._base.trees import tensors_of
+from wholebatch._batchnorm.models import batch_norms
 from wholebatch._cli import measures
 from wholebatch._cli.memory import PeakMemory
 from wholebatch._cli.text import first_line
-from wholebatch._features.models import batch_norms
+from wholebatch._errors import BadValue
+from wholebatch._torch.trees import tensors_of
 
 OUT_OF_MEMORY = "does not fit in memory"
 

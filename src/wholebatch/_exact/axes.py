@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import NamedTuple
 
-from wholebatch._base.errors import WholebatchError
+from wholebatch._errors import WholebatchError
 from wholebatch._exact import rules
 from wholebatch._exact.graph import Graph, Op, Split, Value, refusal
 from wholebatch._exact.recorder import OUTSIDE

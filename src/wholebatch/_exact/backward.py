@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wholebatch._base import kernels
-from wholebatch._base.moments import widest, working_dtype
-from wholebatch._core import normalise
+from wholebatch import _kernels as kernels
+from wholebatch._batchnorm import normalise
 from wholebatch._exact.forward import Run
 from wholebatch._exact.graph import Op, Value
 from wholebatch._exact.plan import Stage
+from wholebatch._kernels.moments import widest, working_dtype
 
 _GRADIENT, _AT_SITE = "gradient", "gradient at a site"
 Sums = tuple[Tensor, Tensor]

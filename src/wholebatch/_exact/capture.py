@@ -20,19 +20,19 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from wholebatch._base import kernels
-from wholebatch._base import torch_internals as internals
-from wholebatch._base.errors import WholebatchError
-from wholebatch._base.trees import map_tensors, tensors_of
-from wholebatch._core.layer import Layer, running_of
-from wholebatch._core.masks import masked_exact
-from wholebatch._core.tracker import Tracker
+from wholebatch import _kernels as kernels
+from wholebatch._batchnorm.convert import borrowed, obstacle
+from wholebatch._batchnorm.layer import Layer, running_of
+from wholebatch._batchnorm.masks import masked_exact
+from wholebatch._batchnorm.models import batch_norms, unwrapped
+from wholebatch._batchnorm.tracker import Tracker
+from wholebatch._errors import WholebatchError
 from wholebatch._exact.graph import Graph, Op, Site, module_name, needed_for, refusal
 from wholebatch._exact.journal import Journal
 from wholebatch._exact.recorder import OUTSIDE, Recorder
 from wholebatch._exact.spill import axis_order
-from wholebatch._features.convert import borrowed, obstacle
-from wholebatch._features.models import batch_norms, unwrapped
+from wholebatch._torch import internals
+from wholebatch._torch.trees import map_tensors, tensors_of
 
 _lock = threading.RLock()  # capturing swaps classes and a function of PyTorch's
 _state = threading.local()

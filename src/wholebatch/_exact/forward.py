@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wholebatch._base import kernels
-from wholebatch._base.errors import WholebatchError
-from wholebatch._base.moments import merge_layers, pile
-from wholebatch._core import normalise
+from wholebatch import _kernels as kernels
+from wholebatch._batchnorm import normalise
+from wholebatch._errors import WholebatchError
 from wholebatch._exact.graph import Op, Value
 from wholebatch._exact.plan import Plan, Program
 from wholebatch._exact.spill import Spill
+from wholebatch._kernels.moments import merge_layers, pile
 
 
 class _KnownConvolution(torch.autograd.Function):

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from wholebatch._base.errors import WholebatchError
-from wholebatch._core.tracker import Tracker
+from wholebatch._batchnorm.tracker import Tracker
+from wholebatch._errors import WholebatchError
 
 
 class Split(NamedTuple):

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from wholebatch._base.trees import tensors_of
 from wholebatch._exact.graph import module_name, refusal
 from wholebatch._exact.watch import Survey, numpy_state
+from wholebatch._torch.trees import tensors_of
 
 _NOTHING = nn.Module()
 _RETURN_IT = "Return that tensor from forward instead"

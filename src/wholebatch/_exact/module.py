@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from wholebatch._base import torch_internals as internals
-from wholebatch._base.errors import BadValue, WholebatchError, require_positive
-from wholebatch._base.trees import map_tensors, tensors_of
+from wholebatch._batchnorm.models import Wrapper
+from wholebatch._errors import BadValue, WholebatchError, require_positive
 from wholebatch._exact.capture import capture, is_capturing, refuse_unsupported
 from wholebatch._exact.journal import Journal
 from wholebatch._exact.plan import Plan
 from wholebatch._exact.run import execute
 from wholebatch._exact.spill import Disk, Host
 from wholebatch._exact.watch import Survey
-from wholebatch._features.models import Wrapper
+from wholebatch._torch import internals
+from wholebatch._torch.trees import map_tensors, tensors_of
 
 _MOST_PLANS = 16
 

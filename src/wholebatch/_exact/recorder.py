@@ -15,10 +15,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from wholebatch._base import torch_internals as internals
-from wholebatch._base.errors import WholebatchError
+from wholebatch._errors import WholebatchError
 from wholebatch._exact import views
 from wholebatch._exact.graph import Op, Value, needed_for, refusal, tensors_in
+from wholebatch._torch import internals
 
 _aten = torch.ops.aten
 _READS = {"_local_scalar_dense", "is_nonzero", "equal", "allclose"}

@@ -9,24 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wholebatch._base import torch_internals
-from wholebatch._base.errors import WholebatchError
-from wholebatch._core import normalise
-from wholebatch._core.layer import running_of
-from wholebatch._core.running import Running
-from wholebatch._core.tracker import note
+from wholebatch._batchnorm import normalise
+from wholebatch._batchnorm.layer import running_of
+from wholebatch._batchnorm.pause import is_paused
+from wholebatch._batchnorm.running import Running
+from wholebatch._batchnorm.tracker import note
+from wholebatch._errors import WholebatchError
 from wholebatch._exact.backward import Backward
 from wholebatch._exact.forward import Run
 from wholebatch._exact.plan import Plan
 from wholebatch._exact.spill import Spill
-from wholebatch._features.pause import is_paused
+from wholebatch._torch import internals
 
 
 def execute(plan: Plan, inputs: list[Tensor], microbatch: int, spill: Callable[[], Spill]) -> list[Tensor]:
     """The graph's outputs. The running statistics are touched last, so a failure leaves them as they were."""
     graph, moments = plan.graph, {}
     tensors = {**graph.constants, **dict(zip(graph.inputs, inputs, strict=True))}
-    with torch_internals.without_autocast():  # the graph holds its casts
+    with internals.without_autocast():  # the graph holds its casts
         for value in graph.inputs:
             if not value.batched or value in graph.outputs or any(value in op.inputs() for op in plan.tail):
                 tensors[value] = tensors[value].to(value.device)
@@ -69,13 +69,13 @@ class _Staged(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         run: Run = ctx.run
-        with run.guarded(), torch_internals.without_autocast():
-            if torch.is_grad_enabled() or any(g is not None and torch_internals.is_batched(g) for g in gradients):
+        with run.guarded(), internals.without_autocast():
+            if torch.is_grad_enabled() or any(g is not None and internals.is_batched(g) for g in gradients):
                 raise WholebatchError(
                     "Exact cannot reproduce create_graph=True or batched gradients. For a gradient penalty, call the "
                     "wrapped model, `.module`, directly."
                 )
-            keep = torch_internals.keeps_graph()
+            keep = internals.keeps_graph()
             results = Backward(run, ctx.saved_tensors, gradients, keep).results()
         if not keep:
             run.spill.close()

@@ -14,7 +14,7 @@ from typing import IO, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from wholebatch._base.errors import WholebatchError
+from wholebatch._errors import WholebatchError
 
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 

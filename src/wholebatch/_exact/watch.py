@@ -22,10 +22,10 @@ from weakref import WeakKeyDictionary, ref
 import torch
 from torch import Tensor, nn
 
-from wholebatch._base import torch_internals as internals
-from wholebatch._base.trees import tensors_of
-from wholebatch._core.subclasses import globals_in, is_library, words_in
-from wholebatch._core.tracker import Tracker
+from wholebatch._batchnorm.subclasses import globals_in, is_library, words_in
+from wholebatch._batchnorm.tracker import Tracker
+from wholebatch._torch import internals
+from wholebatch._torch.trees import tensors_of
 
 _SIMPLE = {type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.memory_format}
 _FEW = 32  # a container this small is watched even if no code names it: PyTorch's own layers read such attributes

@@ -1,4 +1,4 @@
-"""fairscale's and torchgpipe's deferred BatchNorm. Stored pickles name the classes here, so they cannot move."""
+"""fairscale's and torchgpipe's deferred BatchNorm. Format 1 pickles name this module, so it cannot move."""
 
 import copy
 from typing import Any
@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wholebatch._base.errors import require_positive
-from wholebatch._base.moments import merge_layers, squares
-from wholebatch._base.torch_internals import replace_child
-from wholebatch._core.layer import Layer, running_of
-from wholebatch._core.tracker import commit
-from wholebatch._features.convert import Model, adopt, refuse_unconvertible
-from wholebatch._features.models import SKIPPED, batch_norms, is_batch_norm, refuse_in_window
+from wholebatch._batchnorm.convert import Model, adopt, refuse_unconvertible
+from wholebatch._batchnorm.layer import Layer, running_of
+from wholebatch._batchnorm.models import SKIPPED, batch_norms, is_batch_norm, refuse_in_window
+from wholebatch._batchnorm.tracker import commit
+from wholebatch._errors import require_positive
+from wholebatch._kernels.moments import merge_layers, squares
+from wholebatch._torch.internals import replace_child
 
 _WAY_OUT = "or leave it alone by first calling wholebatch.convert(model, skip=[...]) with its path"
 

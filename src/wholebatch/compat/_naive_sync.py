@@ -5,9 +5,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from wholebatch._base.errors import BadValue
-from wholebatch._core import ranks
-from wholebatch._core.layer import BatchNorm1d, BatchNorm2d, BatchNorm3d, Layer
+from wholebatch._batchnorm.layer import BatchNorm1d, BatchNorm2d, BatchNorm3d, Layer
+from wholebatch._distributed import ranks
+from wholebatch._errors import BadValue
 
 
 def _machine_size() -> int:

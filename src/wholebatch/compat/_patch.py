@@ -2,10 +2,10 @@
 
 from torch import nn
 
-from wholebatch._base.torch_internals import is_replaying
-from wholebatch._core.layer import Layer
-from wholebatch._features.convert import adopt, refuse_unconvertible, release
-from wholebatch._features.models import SKIPPED, batch_norms, refuse_in_window
+from wholebatch._batchnorm.convert import adopt, refuse_unconvertible, release
+from wholebatch._batchnorm.layer import Layer
+from wholebatch._batchnorm.models import SKIPPED, batch_norms, refuse_in_window
+from wholebatch._torch.internals import is_replaying
 
 _OPT_OUT = "disable_patch_batchnorm"
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from wholebatch._core.layer import check_options
-from wholebatch._core.ranks import Group
-from wholebatch._features.convert import convert
-from wholebatch._features.window import Window
+from wholebatch._batchnorm.convert import convert
+from wholebatch._batchnorm.layer import check_options
+from wholebatch._batchnorm.window import Window
+from wholebatch._distributed.ranks import Group
 
 
 class StepWindows:

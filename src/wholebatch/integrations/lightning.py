@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from wholebatch._base.errors import WholebatchError
-from wholebatch._core.ranks import Group
-from wholebatch._features.pause import paused
-from wholebatch._features.window import Window
+from wholebatch._batchnorm.pause import paused
+from wholebatch._batchnorm.window import Window
+from wholebatch._distributed.ranks import Group
+from wholebatch._errors import WholebatchError
 from wholebatch.integrations._steps import StepWindows
 
 if TYPE_CHECKING or importlib.util.find_spec("lightning") or not importlib.util.find_spec("pytorch_lightning"):

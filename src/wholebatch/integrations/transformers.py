@@ -8,8 +8,8 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
-from wholebatch._base.torch_internals import callers
-from wholebatch._features.window import Window
+from wholebatch._batchnorm.window import Window
+from wholebatch._torch.internals import callers
 from wholebatch.integrations._steps import StepWindows
 
 __all__ = ["WholeBatchCallback"]

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from wholebatch._base.kernels import dense
 from wholebatch._exact.graph import Split
 from wholebatch._exact.rules.step import Mixes, Rule, Step, apart, batch_first, rule
+from wholebatch._kernels import dense
 
 
 def _trailing(count: int) -> Rule:

@@ -1,0 +1,1 @@
+"""The converted layer, what it remembers, and the operations on a model's layers."""

@@ -1,0 +1,264 @@
+"""The converted layer: one forward for every mode.
+
+`Layer` sits at the bottom of a class's bases, directly above PyTorch's own base class, so that a subclass's
+`super().forward` arrives here.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from wholebatch._batchnorm import fairscale, normalise
+from wholebatch._batchnorm.masks import mask_for, masked_exact
+from wholebatch._batchnorm.running import Running
+from wholebatch._batchnorm.tracker import Tracker, check_mask, note, record
+from wholebatch._distributed import ranks
+from wholebatch._errors import BadValue, WholebatchError, name
+from wholebatch._kernels import portable
+from wholebatch._kernels.moments import count_of, working_dtype
+from wholebatch._torch.internals import (
+    StockBatchNorm,
+    is_exporting,
+    is_replaying,
+    is_replica,
+    is_watched,
+    member_tables,
+)
+
+_ALONE = Tracker()  # for a frozen layer, which never communicates
+
+
+def check_options(sync: object, group: object) -> None:
+    if sync not in (None, "off", "running", "full"):
+        raise BadValue(f"sync must be 'off', 'running', 'full' or None, not {sync!r}.")
+    ranks.check_group(group)
+
+
+def idle_group(group: object) -> BadValue:
+    return BadValue(f"group={group!r} would have no effect without `sync`. Add sync='full' or sync='running'.")
+
+
+class _Setting:
+    """A readable setting. It gives way to an attribute of the same name that a converted subclass already had."""
+
+    def __set_name__(self, owner: type, key: str) -> None:
+        self.key = key
+
+    def __get__(self, layer: Layer | None, owner: type | None = None) -> Any:
+        if layer is None:
+            return self
+        for table in member_tables(layer):
+            if self.key in table:
+                return table[self.key]
+        return getattr(layer._wholebatch, self.key)
+
+    def __set__(self, layer: Layer, value: object) -> None:
+        if self.key not in vars(layer):
+            raise AttributeError(f"{self.key} is read-only: call wholebatch.convert(model, {self.key}=...).")
+        vars(layer)[self.key] = value
+
+
+class Layer(StockBatchNorm):
+    _wholebatch: Tracker
+    sync = _Setting()
+    group = _Setting()
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        sync: str | None = None,
+        group: ranks.Group = None,
+        **stock: Any,
+    ) -> None:
+        check_options(sync, group)
+        if sync is None and group is not None:
+            raise idle_group(group)
+        tracker = vars(self)["_wholebatch"] = Tracker()
+        tracker.sync, tracker.group = sync or "off", group
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, **stock)
+        if tracker.sync != "off":
+            ranks.resolve(group)
+
+    def forward(self, input: Tensor) -> Tensor:
+        mean, weight = self.running_mean, self.weight  # once, since a module's members are slow to look up
+        _check_input(self, input, weight if mean is None else mean)
+        mask = None if self._wholebatch.masking is None else _mask(self._wholebatch, input)
+        x = input if mask is None else torch.where(mask, input, 0)  # not a product, which would keep a NaN
+        if self.training or mean is None:
+            y = self._wholebatch_normalised(_by_batch(self, x, mean, weight, mask))
+        else:
+            y = _by_running_statistics(self, x, mean, weight)
+        return y if mask is None else torch.where(mask, y, 0)
+
+    def _wholebatch_normalised(self, y: Tensor) -> Tensor:
+        """For mixins. Every name on this class could collide with a subclass's, so the helpers are functions."""
+        return y
+
+    def register_forward_pre_hook(self, hook: Any, **options: Any) -> RemovableHandle:
+        return super().register_forward_pre_hook(fairscale.mute(hook), **options)
+
+    def register_forward_hook(self, hook: Any, **options: Any) -> RemovableHandle:
+        return super().register_forward_hook(fairscale.mute(hook), **options)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._wholebatch.target = None  # `.to()` replaces the buffers
+        return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def _replicate_for_data_parallel(self) -> Any:
+        tracker = self._wholebatch
+        if tracker.chunks != 1 or (tracker.sync != "off" and ranks.is_running()):
+            raise WholebatchError(
+                f"{name(tracker.path)} is deferred or synchronised, and nn.DataParallel would make its updates in "
+                "copies that it throws away. Use DistributedDataParallel, or a plain convert() with accumulate()."
+            )
+        return super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
+
+    def reset_running_stats(self) -> None:
+        self._wholebatch.take()
+        super().reset_running_stats()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if any(prefix + key in state_dict for key in ("running_mean", "running_var")):
+            self._wholebatch.take()
+            self._wholebatch.target = None  # assign=True replaces the buffers
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def extra_repr(self) -> str:
+        sync = self._wholebatch.sync
+        stock: str = super().extra_repr()  # type: ignore[no-untyped-call]
+        return stock if sync == "off" else f"{stock}, sync={sync!r}"
+
+
+def _mask(tracker: Tracker, x: Tensor) -> Tensor | None:
+    assert tracker.masking is not None
+    if torch.compiler.is_compiling():
+        block = tracker.masking.block
+        if not is_exporting():
+            check_mask(tracker.handle, tracker.masking.token)
+    else:
+        block = tracker.masking.choose(tracker.path)
+    if block is not None and tracker.divert is not None:
+        raise masked_exact(tracker.path)
+    return None if block is None else mask_for(block, x)
+
+
+def _by_running_statistics(layer: Layer, x: Tensor, mean: Tensor, weight: Tensor | None) -> Tensor:
+    bias: Tensor | None = layer.bias
+    if weight is not None and weight.dtype != mean.dtype:
+        # FSDP's mixed precision casts parameters and not buffers, which stock BatchNorm refuses on the CPU.
+        weight, bias = weight.to(mean.dtype), None if bias is None else bias.to(mean.dtype)
+    return F.batch_norm(x, mean, layer.running_var, weight, bias, False, layer.momentum or 0.0, layer.eps)
+
+
+def _by_batch(layer: Layer, x: Tensor, mean: Tensor | None, weight: Tensor | None, mask: Tensor | None) -> Tensor:
+    tracker, compiling, dtype = layer._wholebatch, torch.compiler.is_compiling(), working_dtype(x)
+    if layer.eps <= 0:
+        raise BadValue(f"{name(tracker.path)} has eps={layer.eps}. It must be positive in training.")
+    weight, bias = _widen(layer, weight, x, dtype), _widen(layer, layer.bias, x, dtype)
+    if tracker.divert is not None:
+        return tracker.divert(x, weight, bias)
+    if not compiling and tracker.in_window and mean is not tracker.target and layer.training and not tracker.pauses:
+        _check_target(layer, mean)
+    if not layer.training:  # frozen, with no running statistics
+        if mask is not None:
+            return normalise.batch_norm(x, weight, bias, layer.eps, _ALONE, mask)[0]
+        if count_of(x) == 1:
+            raise normalise.one_value(tracker.path, x.shape)
+        return F.batch_norm(x, None, None, weight, bias, True, 0.0, layer.eps)
+    y, moments = normalise.batch_norm(x, weight, bias, layer.eps, tracker, mask)
+    if layer.track_running_stats and mean is not None:
+        doubtful = x.detach() if mask is None and portable.may_drift(x, moments) else None
+        if compiling or is_watched():
+            record(tracker.handle, moments, doubtful, *_running(layer), torch.is_grad_enabled(), compiling)
+        else:
+            note(tracker, moments, lambda: _running(layer), torch.is_grad_enabled(), doubtful)
+    return y
+
+
+def _running(layer: Any) -> Running:
+    momentum = getattr(layer, "momentum", None)  # tracing drops it
+    return Running(layer.running_mean, layer.running_var, layer.num_batches_tracked, momentum)
+
+
+def _check_target(layer: Layer, mean: Tensor | None) -> None:
+    """A window updates the layer's own buffers, so its forwards must not have been meant for others."""
+    tracker = layer._wholebatch
+    if mean is not None and not is_replica(layer) and not is_replaying():
+        if tracker.target is not None:
+            raise WholebatchError(
+                f"{name(tracker.path)} has had its running_mean replaced since the accumulate() window opened, as by "
+                "functional_call. Swap buffers between windows, or make this forward under paused()."
+            )
+        tracker.target = mean
+
+
+def _widen(layer: Layer, parameter: Tensor | None, x: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """A 16-bit parameter is cast up, so that the statistics are not computed in 16 bits."""
+    if parameter is None or parameter.dtype == dtype:
+        return parameter
+    if parameter.dtype.itemsize > 2:
+        raise _bad_input(layer, x, f"the layer holds {parameter.dtype} and got {x.dtype}. Cast one to the other")
+    return parameter.to(dtype)
+
+
+def _check_input(layer: Layer, x: Tensor, sized: Tensor | None) -> None:
+    """`sized` gives the width. Pruning tools replace the tensors and leave `num_features` behind."""
+    try:
+        layer._check_input_dim(x)  # type: ignore[no-untyped-call]
+    except ValueError as error:
+        raise _bad_input(layer, x, f"{error}. Reshape it, or use the BatchNorm class for that rank") from None
+    shape = x.shape
+    if len(shape) < 2 or shape[1] == 0:
+        raise _bad_input(layer, x, "it needs a batch axis and at least one channel")
+    if not x.is_floating_point():
+        raise _bad_input(layer, x, f"it is {x.dtype}. Cast it to a floating-point dtype")
+    if sized is not None and shape[1] != sized.shape[0]:
+        raise _bad_input(layer, x, f"the layer has {sized.shape[0]} channels, not {shape[1]}. Put them on axis 1")
+
+
+def _bad_input(layer: Layer, x: Tensor, reason: str) -> BadValue:
+    return BadValue(f"{name(layer._wholebatch.path)} cannot take input of shape {tuple(x.shape)}: {reason}.")
+
+
+def running_of(layer: StockBatchNorm) -> Running | None:
+    """The layer's running statistics, unless it has none or is lazy and has yet to run."""
+    if layer.running_mean is None or layer.running_var is None or nn.parameter.is_lazy(layer.running_mean):
+        return None
+    return _running(layer)
+
+
+class BatchNorm1d(nn.BatchNorm1d, Layer):
+    """`nn.BatchNorm1d`, converted: for (N, C) or (N, C, L) input. See `BatchNorm2d`."""
+
+    __module__ = "wholebatch"
+
+
+class BatchNorm2d(nn.BatchNorm2d, Layer):
+    """`nn.BatchNorm2d`, converted: for (N, C, H, W) input.
+
+    In training, y = (x - mean) / sqrt(variance + eps) * weight + bias, with each channel's mean and biased variance.
+    The running statistics take the unbiased variance, once per real forward or once per `accumulate` window, and never
+    from a replay. An update from no samples, or to a non-finite value, is dropped. Eval mode is stock.
+
+    It takes the stock arguments, and `sync` and `group` as `convert` does.
+    """
+
+    __module__ = "wholebatch"
+
+
+class BatchNorm3d(nn.BatchNorm3d, Layer):
+    """`nn.BatchNorm3d`, converted: for (N, C, D, H, W) input. See `BatchNorm2d`."""
+
+    __module__ = "wholebatch"

@@ -1,0 +1,91 @@
+"""Which mask a forward uses. A replay uses its first pass's, although that `masked` block may have ended."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from wholebatch._errors import BadValue, WholebatchError, name
+from wholebatch._torch import regions
+
+Mask = Tensor | Callable[[str, Tensor], Tensor | None]
+
+
+class Block(NamedTuple):
+    """One `masked` block, as one layer sees it."""
+
+    mask: Mask
+    path: str
+    start: regions.Position  # a checkpoint that enclosed the block will enter it again when it replays
+
+
+class Masking:
+    """The masks of one layer. A layer that was never masked has none of this to pay for."""
+
+    def __init__(self) -> None:
+        self.block: Block | None = None
+        self._since = regions.clock()
+        self._remembered: dict[int, tuple[Block | None, int]] = {}  # by region, for as long as that lives
+        with torch.inference_mode(False):
+            self.token = torch.zeros(1, device="cpu")  # an operator that writes to nothing would be compiled away
+
+    def choose(self, path: str | None) -> Block | None:
+        """The block that applies to the forward now running, noted for any checkpoint that may replay it."""
+        here, block = regions.position(), self.block
+        outside: list[Any] = []
+        if block is not None and block.start.replaying is here.replaying:
+            outside = block.start.enclosing
+        elif here.replaying is not None:
+            block = self._recall(here.replaying, path)
+        for region in here.enclosing:
+            anchor = regions.anchor(region)
+            if id(anchor) not in self._remembered and not any(region is other for other in outside):
+                self._remembered[id(anchor)] = block, _version(block)
+                weakref.finalize(anchor, self._remembered.pop, id(anchor))
+        return block
+
+    def _recall(self, region: Any, path: str | None) -> Block | None:
+        found = self._remembered.get(id(regions.anchor(region)))
+        if found is None:
+            if regions.is_known_or_older(region, self._since):
+                return None
+            raise lost_mask(path, "this kind of checkpointing does not show which forward it repeats")
+        if found[1] != _version(found[0]):
+            raise lost_mask(path, "that tensor has been overwritten since")
+        return found[0]
+
+
+def _version(block: Block | None) -> int:
+    return regions.version(block.mask) if block is not None and isinstance(block.mask, Tensor) else 0
+
+
+def lost_mask(path: str | None, reason: str) -> WholebatchError:
+    return WholebatchError(
+        f"{name(path)} is being replayed and cannot have its first pass's mask: {reason}. Enter masked() inside the "
+        "checkpointed function, and pass the mask to that as an argument."
+    )
+
+
+def masked_exact(path: str | None) -> WholebatchError:
+    return WholebatchError(
+        f"Exact cannot reproduce masked(), which is in force on {name(path)}. Call its `.module` directly."
+    )
+
+
+def mask_for(block: Block, x: Tensor) -> Tensor | None:
+    """The block's mask for the input `x`, shaped to broadcast against it."""
+    mask = block.mask if isinstance(block.mask, Tensor) else block.mask(block.path, x)
+    if mask is None:
+        return None
+    wanted = (x.shape[0], *x.shape[2:])
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool or tuple(mask.shape) != wanted:
+        got = f"{mask.dtype} of shape {tuple(mask.shape)}" if isinstance(mask, Tensor) else type(mask).__name__
+        raise BadValue(
+            f"{name(block.path)} has input of shape {tuple(x.shape)}, so its mask must be bool of shape {wanted}, not "
+            f"{got}. Where layers differ in shape, pass a function (path, input) that returns each one's mask or None."
+        )
+    return mask.to(x.device).unsqueeze(1)

@@ -1,0 +1,219 @@
+"""Training-mode BatchNorm with its gradients: the four passes in a row, merging over ranks where there are any.
+
+A `handle` names the layer whose ranks take part. Without one the passes are local and fused.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from wholebatch import _kernels as kernels
+from wholebatch._batchnorm import operators
+from wholebatch._batchnorm.tracker import Tracker, find
+from wholebatch._distributed import ranks
+from wholebatch._distributed.lockstep import Purpose
+from wholebatch._errors import BadValue, WholebatchError, name
+from wholebatch._kernels import native, portable
+from wholebatch._kernels.moments import count_of, widest, working_dtype
+from wholebatch._kernels.portable import per_channel
+from wholebatch._torch import internals
+
+
+def batch_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, tracker: Tracker, mask: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The output and its moments. Where `mask` is false, `x` and the output's gradient must be zero."""
+    compiling = torch.compiler.is_compiling()
+    result: tuple[Tensor, Tensor]
+    if x.is_cpu:  # stock's path for other strides is slow, and rounds 16-bit input more than once
+        x = kernels.dense(x)
+    # Compiled code may run after a process group has started, so it leaves that question to the operator.
+    if mask is not None or (tracker.sync == "full" and (compiling or tracker.peers("full"))):
+        result = _BatchNorm.apply(kernels.dense(x), weight, bias, eps, tracker.handle, mask)
+    elif count_of(x) == 1:
+        raise one_value(tracker.path, x.shape)
+    elif not compiling and kernels.use_native(x, weight, bias) and not internals.is_transforming():
+        result = _BatchNorm.apply(x, weight, bias, eps, None, None)
+    else:
+        result = portable.batch_norm(x, weight, bias, eps)
+    return result
+
+
+def one_value(path: str | None, shape: Sequence[int], where: str = "") -> BadValue:
+    return BadValue(
+        f"{name(path)} saw 1 value per channel{where} (input shape {tuple(shape)}), which cannot be normalised alone. "
+        "Expected more than 1 value per channel when training: use micro-batches of 2 or more, or wrap the model in "
+        "wholebatch.Exact and give it a whole batch of 2 or more."
+    )
+
+
+def _tracker(handle: Tensor) -> Tracker:
+    tracker = find(handle)
+    if tracker is None:
+        raise WholebatchError("a synchronised layer was deleted while a compiled graph still used it. Keep it alive.")
+    return tracker
+
+
+def _collective(tracker: Tracker, phase: str, width: int) -> tuple[dist.ProcessGroup, Purpose] | None:
+    group = tracker.peers("full")
+    return (group, (tracker.describe(group, phase, width),)) if group else None
+
+
+def pooled_moments(tracker: Tracker, moments: Tensor, shape: Sequence[int], masked: bool = False) -> Tensor:
+    """The moments to normalise by, given those of this rank's input, which has that `shape`."""
+    moments = moments.to(widest(moments.device)).contiguous()
+    if collective := _collective(tracker, "replay" if internals.is_replaying() else "forward", shape[1]):
+        ranks.refuse_join(tracker.path)
+        moments = ranks.merge_across(collective[0], moments, collective[1])
+    if masked or math.prod(shape) < 2 * shape[1]:  # otherwise the total is known to be enough
+        error = one_value(tracker.path, shape, " over all ranks" * bool(collective) + " outside the padding" * masked)
+        if (collective or masked) and not moments.is_cpu:
+            internals.assert_on_device(moments[0, 0] != 1, str(error))
+        elif moments[0, :1].tolist() == [1]:
+            raise error
+    return moments
+
+
+def pooled_sums(tracker: Tracker, sums: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """The gradient sums that go with `pooled_moments`. Even if this rank needs no input gradient, another may."""
+    if collective := _collective(tracker, "backward", len(sums[0])):
+        both = ranks.add_across(collective[0], torch.stack(sums), collective[1])
+        return both[0], both[1]
+    return sums
+
+
+def _like(x: Tensor, result: Tensor) -> Tensor:
+    """`result` in the layout of `x`, which is what compilers were promised."""
+    return result if result.stride() == x.stride() else torch.empty_like(x).copy_(result)
+
+
+def _forward(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, handle: Tensor | None, mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    if handle is None:
+        return native.forward(x, weight, bias, eps)
+    passes = kernels.passes_for(x, weight, bias)
+    with internals.bookkeeping():
+        local = passes.moments(x) if mask is None else portable.masked_moments(x, mask)
+        moments = pooled_moments(_tracker(handle), local, x.shape, mask is not None)
+        return _like(x, passes.normalise(x, moments, weight, bias, eps)), moments
+
+
+def _backward(
+    dy: Tensor, x: Tensor, moments: Tensor, weight: Tensor | None, eps: float, needs_dx: bool, handle: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    if handle is None and needs_dx:
+        return native.backward(dy, x, moments, weight, eps)
+    passes = kernels.passes_for(x, weight)
+    with internals.bookkeeping():
+        sums = passes.gradient_sums(dy, x, moments, eps)
+        totals = sums if handle is None else pooled_sums(_tracker(handle), sums)
+        dx = _like(x, passes.input_gradient(dy, x, moments, weight, *totals, eps)) if needs_dx else x.new_empty(0)
+    return dx, *sums
+
+
+def _fake_forward(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(x), x.new_empty((3, x.shape[1]), dtype=widest(x.device))
+
+
+def _fake_backward(dy: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    needs_dx = rest[-2]
+    sums = (x.new_empty(x.shape[1], dtype=working_dtype(x)) for _ in range(2))
+    return torch.empty_like(x) if needs_dx else x.new_empty(0), *sums
+
+
+_forward_operator = operators.define(
+    "forward(Tensor x, Tensor? weight, Tensor? bias, float eps, Tensor? handle, Tensor? mask) -> (Tensor, Tensor)",
+    _forward,
+    _fake_forward,
+)
+_backward_operator = operators.define(
+    "backward(Tensor dy, Tensor x, Tensor moments, Tensor? weight, float eps, bool needs_dx, Tensor? handle) "
+    "-> (Tensor, Tensor, Tensor)",
+    _backward,
+    _fake_backward,
+)
+
+
+class _BatchNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        eps: float,
+        handle: Tensor | None,
+        mask: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        y, moments = _forward_operator(x, weight, bias, eps, handle, mask)
+        ctx.save_for_backward(x, weight, moments, mask)
+        ctx.eps, ctx.handle = eps, handle
+        if handle is not None and not torch.compiler.is_compiling():
+            ctx.tracker = find(handle)  # the graph may outlive the layer
+        ctx.mark_non_differentiable(moments)
+        if not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)
+        return y, moments
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, weight, moments, mask = ctx.saved_tensors
+        if dy is None:
+            dy = torch.zeros_like(x)
+        needs_dx, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        if not torch.compiler.is_compiling() and (torch.is_grad_enabled() or internals.is_batched(dy)):
+            dx, sum_dy, sum_dy_xhat = _differentiable_backward(dy, x, moments, weight, ctx.eps, ctx.handle, mask)
+        else:
+            dx, sum_dy, sum_dy_xhat = _backward_operator(dy, x, moments, weight, ctx.eps, needs_dx, ctx.handle)
+        return (
+            dx if needs_dx else None,
+            sum_dy_xhat if needs_weight else None,
+            sum_dy if needs_bias else None,
+            None,
+            None,
+            None,
+        )
+
+
+class _AddAcross(torch.autograd.Function):
+    """The sum over ranks, which is its own derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, group: dist.ProcessGroup, purpose: Purpose) -> Tensor:
+        ctx.collective = group, purpose
+        return ranks.add_across(group, values, purpose)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _AddAcross.apply(gradient, *ctx.collective), None, None
+
+
+def _differentiable_backward(
+    dy: Tensor,
+    x: Tensor,
+    moments: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    handle: Tensor | None,
+    mask: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The backward pass in plain operators, taking the moments again so that autograd sees them depend on x."""
+    dtype, axes = working_dtype(x), [0, *range(2, x.dim())]
+    count = moments[0].clamp(min=1).to(dtype)
+    dy, centred = dy.to(dtype), x.to(dtype) - per_channel(moments[1].to(dtype), x)
+    centred = centred if mask is None else centred * mask
+    sums = totals = [term.sum(axes) for term in (dy, dy * centred, centred, centred.square())]
+    if handle is not None and (collective := _collective(_tracker(handle), "higher derivative", x.shape[1])):
+        totals = _AddAcross.apply(torch.stack(sums), *collective).unbind()
+    mean_dy, mean_product, drift, mean_square = (total / count for total in totals)
+    # `drift` is zero but for rounding, so nothing cancels here. It is kept for its derivative.
+    invstd = (mean_square - drift.square() + eps).rsqrt()
+    along = (mean_product - drift * mean_dy) * invstd.square()
+    gain = invstd if weight is None else invstd * weight
+    dx = (dy - per_channel(mean_dy - drift * along, x) - centred * per_channel(along, x)) * per_channel(gain, x)
+    return dx.to(x.dtype), sums[0], (sums[1] - drift * sums[0]) * invstd

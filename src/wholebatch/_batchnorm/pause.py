@@ -1,0 +1,76 @@
+"""Forwards that normalise by batch statistics and record nothing."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wholebatch._batchnorm.layer import Layer
+from wholebatch._batchnorm.models import TemporaryHook, batch_norms
+from wholebatch._batchnorm.tracker import Tracker
+from wholebatch._torch.internals import bookkeeping, copy_all, real_tensors
+
+_stock_pauses: list[nn.Module] = []
+
+
+def is_paused(layer: nn.Module) -> bool:
+    return layer in _stock_pauses or (isinstance(layer, Layer) and layer._wholebatch.pauses > 0)
+
+
+@contextmanager
+def paused(model: nn.Module) -> Iterator[None]:
+    """A context manager in which `model`'s BatchNorm layers, converted or stock, normalise as usual and record nothing.
+
+    It nests, and wins over an `accumulate` window.
+    """
+    with ExitStack() as undo:
+        for _, layer in batch_norms(model):
+            undo.enter_context(_pause(layer._wholebatch) if isinstance(layer, Layer) else _undo_updates(layer))
+        yield
+
+
+@contextmanager
+def _pause(tracker: Tracker) -> Iterator[None]:
+    tracker.pauses += 1
+    try:
+        yield
+    finally:
+        tracker.pauses -= 1
+
+
+@contextmanager
+def _undo_updates(layer: Any) -> Iterator[None]:
+    """Lets a stock layer update, and puts its buffers back.
+
+    Turning `track_running_stats` off would change what autograd saves. A checkpoint that is replayed on the other side
+    of the block's edge would then mistake the running statistics for the batch's, and give wrong gradients silently.
+    """
+    saved: dict[str, Tensor] = {}
+
+    def save() -> None:
+        for key in ("running_mean", "running_var", "num_batches_tracked"):
+            buffer = getattr(layer, key, None)
+            if key not in saved and buffer is not None and not nn.parameter.is_lazy(buffer):
+                saved[key] = buffer.clone()
+
+    def save_again() -> None:
+        saved.clear()
+        save()
+
+    def restore() -> None:
+        if saved:
+            with real_tensors(), bookkeeping():  # even while Exact is capturing
+                copy_all([getattr(layer, key) for key in saved], list(saved.values()))
+
+    save()
+    with ExitStack() as undo:
+        _stock_pauses.append(layer)
+        undo.callback(_stock_pauses.remove, layer)
+        undo.callback(restore)  # for compiled and scripted code, which runs no hook
+        if not isinstance(layer, torch.jit.ScriptModule):
+            undo.enter_context(layer.register_forward_pre_hook(TemporaryHook(save)))  # a lazy layer has just filled in
+            undo.enter_context(layer.register_forward_hook(TemporaryHook(restore), prepend=True, always_call=True))
+            undo.enter_context(layer.register_load_state_dict_post_hook(TemporaryHook(save_again)))
+        yield

@@ -1,1 +1,0 @@
-"""The converted layer: its forward, its pending state and its collectives."""

@@ -1,1 +1,0 @@
-"""What users call: operations on whole models."""

@@ -1,0 +1,165 @@
+"""The passes in C++, for CPU tensors. Nothing reaches the kernel as a pointer until it has been checked here."""
+
+import ctypes
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wholebatch._errors import WholebatchError
+
+try:
+    import wholebatch._kernels._cpu as _cpu
+
+    instruction_sets = _cpu.instruction_sets()
+    missing = None
+except ImportError as error:
+    instruction_sets = ()
+    missing = f"it was not built or does not load ({error}); reinstall wholebatch with g++ or clang++ on the PATH"
+
+chosen = 0  # an index into instruction_sets
+
+_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_CPU = torch.device("cpu")
+_PLAIN = (Tensor, nn.Parameter)
+
+
+def _find_thread_pool() -> int:
+    """The entry to the OpenMP runtime that PyTorch itself loaded, or 0. A second pool would fight it for the cores."""
+    try:
+        return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value or 0
+    except (AttributeError, OSError):
+        return 0
+
+
+thread_pool = _find_thread_pool()
+
+
+def _layout(x: Tensor) -> torch.memory_format | None:
+    if x.is_contiguous():
+        return torch.contiguous_format
+    layout = _CHANNELS_LAST.get(x.dim())
+    return layout if layout is not None and x.is_contiguous(memory_format=layout) else None
+
+
+def covers(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> bool:
+    return (
+        x.is_cpu
+        and type(x) in _PLAIN
+        and x.dtype in _DTYPES
+        and x.layout == torch.strided
+        and x.numel() > 0
+        and not x.is_neg()
+        and _layout(x) is not None
+        and (weight is None or (type(weight) in _PLAIN and weight.is_cpu and weight.is_contiguous()))
+        and (bias is None or (type(bias) in _PLAIN and bias.is_cpu and bias.is_contiguous()))
+    )
+
+
+def _pointer(tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype, dense: bool = False) -> int:
+    """The address of a tensor that we were given. Those that are made here need no check."""
+    if tensor is None:
+        return 0
+    if (
+        tensor.is_cpu
+        and tensor.dtype is dtype
+        and tensor.shape == shape
+        and (dense or tensor.is_contiguous())
+        # Sharding and offloading free a tensor's storage and keep its shape.
+        and tensor.untyped_storage().nbytes() >= tensor.storage_offset() * dtype.itemsize + tensor.nbytes
+    ):
+        return tensor.data_ptr()
+    raise WholebatchError(
+        f"the native kernel needs a dense {dtype} CPU tensor of shape {tuple(shape)} whose storage is allocated, "
+        f"and got {tensor.dtype} on {tensor.device}, shape {tuple(tensor.shape)}, strides {tensor.stride()}."
+    )
+
+
+def _run(
+    x: Tensor,
+    moments: Tensor | None,
+    eps: float,
+    *,
+    output: bool,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    dy: Tensor | None = None,
+    sums: tuple[Tensor, Tensor] | None = None,
+) -> Any:
+    """Computes the moments if they are None or, with `dy`, the sums if they are. Returns output, moments and sums."""
+    shape, dtype, layout, size = x.shape, x.dtype, _layout(x), x.numel()
+    if layout is None or dtype not in _DTYPES or len(shape) < 2 or not size:
+        raise WholebatchError(f"the native kernel does not cover {dtype}, shape {tuple(shape)}, strides {x.stride()}.")
+    c = shape[1]
+    n, row, reduce = shape[0] if layout is torch.contiguous_format else size // c, (c,), False
+    if moments is None:
+        moments, reduce = torch.empty(3, c, dtype=torch.float64, device=_CPU), True
+        at_moments = moments.data_ptr()
+    else:
+        at_moments = _pointer(moments, (3, c), torch.float64)
+    at_dy, at_sums = 0, (0, 0)
+    if dy is not None:
+        dy = dy.resolve_neg().contiguous(memory_format=layout)
+        at_dy = _pointer(dy, shape, dtype, True)
+        if sums is None:
+            sums = torch.empty(c, dtype=torch.float32, device=_CPU), torch.empty(c, dtype=torch.float32, device=_CPU)
+            at_sums, reduce = (sums[0].data_ptr(), sums[1].data_ptr()), True
+        else:
+            at_sums = _pointer(sums[0], row, torch.float32), _pointer(sums[1], row, torch.float32)
+    out = torch.empty_like(x) if output else None
+    _cpu.run(
+        chosen,
+        thread_pool,
+        torch.get_num_threads(),
+        _DTYPES[dtype],
+        n,
+        c,
+        size // c // n,
+        _pointer(x, shape, dtype, True),
+        at_dy,
+        0 if out is None else out.data_ptr(),
+        _pointer(weight, row, torch.float32),
+        _pointer(bias, row, torch.float32),
+        at_moments,
+        *at_sums,
+        reduce,
+        eps,
+    )
+    return out, moments, sums
+
+
+def moments(x: Tensor) -> Tensor:
+    found: Tensor = _run(x, None, 0.0, output=False)[1]
+    return found
+
+
+def normalise(x: Tensor, moments: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    y: Tensor = _run(x, moments, eps, output=True, weight=weight, bias=bias)[0]
+    return y
+
+
+def gradient_sums(dy: Tensor, x: Tensor, moments: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    sums: tuple[Tensor, Tensor] = _run(x, moments, eps, output=False, dy=dy)[2]
+    return sums
+
+
+def input_gradient(
+    dy: Tensor, x: Tensor, moments: Tensor, weight: Tensor | None, sum_dy: Tensor, sum_dy_xhat: Tensor, eps: float
+) -> Tensor:
+    dx: Tensor = _run(x, moments, eps, output=True, weight=weight, dy=dy, sums=(sum_dy, sum_dy_xhat))[0]
+    return dx
+
+
+def forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
+    """`moments` and `normalise` together, while the data is in cache."""
+    y, found, _ = _run(x, None, eps, output=True, weight=weight, bias=bias)
+    return y, found
+
+
+def backward(
+    dy: Tensor, x: Tensor, moments: Tensor, weight: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`gradient_sums` and `input_gradient` together. Returns dx, Σdy and Σdy·x̂."""
+    dx, _, (sum_dy, sum_dy_xhat) = _run(x, moments, eps, output=True, weight=weight, dy=dy)
+    return dx, sum_dy, sum_dy_xhat

@@ -1,0 +1,237 @@
+"""The private PyTorch names behind the layer."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+try:
+    from torch._C import (
+        _are_functorch_transforms_active,
+        _AutoDispatchBelowADInplaceOrView,
+        _current_graph_task_id,
+        _DisableAutocast,
+        _is_fwd_grad_enabled,
+    )
+    from torch._C._autograd import _get_current_graph_task_keep_graph, _top_saved_tensors_default_hooks
+    from torch._C._functorch import is_legacy_batchedtensor
+    from torch._compile import _disable_dynamo
+    from torch._prims_common import suggest_memory_format as suggest_memory_format
+    from torch._subclasses import fake_tensor
+    from torch.nn.modules.batchnorm import _BatchNorm
+    from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+    from torch.utils._pytree import tree_map as tree_map
+except ImportError as error:
+    raise ImportError(
+        f"wholebatch needs PyTorch 2.9.1 or later, and has been tested up to 2.14; this is {torch.__version__}: {error}"
+    ) from error
+
+StockBatchNorm = _BatchNorm
+
+
+def callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_replaying() -> bool:
+    """Whether this forward is a recomputation. Every checkpointing library recomputes inside a backward pass."""
+    if _current_graph_task_id() != -1:
+        return True
+    if _top_saved_tensors_default_hooks(True) is None:
+        return False
+    # Reading a checkpointed `grad_fn._saved_*` by hand, as graph viewers do, recomputes outside any backward pass.
+    return any(map(is_checkpoint_unpacking, callers()))
+
+
+def is_checkpoint_unpacking(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "unpack_hook" and frame.f_globals.get("__name__") == "torch.utils.checkpoint"
+
+
+def is_inferring_shapes() -> bool:
+    """Whether `torch.distributed.pipelining` is making its trial forward, on uninitialised memory."""
+    stage = sys.modules.get("torch.distributed.pipelining.stage")
+    if stage is None:
+        return False
+    names = vars(stage)
+    return any(frame.f_globals is names and "inference" in frame.f_code.co_name for frame in callers())
+
+
+def is_inside_autograd_function() -> bool:
+    """Tells a reentrant checkpoint's first pass from a user's `no_grad`: only the first turns forward-mode AD off."""
+    return not _is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func` or forward-mode AD is active. Both need operators that they know."""
+    return bool(_are_functorch_transforms_active()) or torch.autograd.forward_ad._current_level >= 0
+
+
+def is_exporting() -> bool:
+    """In PyTorch 2.9 the public function is true under `torch.compile` too."""
+    return bool(torch.compiler._is_exporting_flag)
+
+
+def is_watched() -> bool:
+    """Whether anything is looking at the operators as they are dispatched."""
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or _are_functorch_transforms_active())
+
+
+def is_batched(gradient: Tensor) -> bool:
+    """Whether `gradient` stands for many, as under `is_grads_batched` or a vectorised Jacobian."""
+    return is_transforming() or is_legacy_batchedtensor(gradient)
+
+
+class bookkeeping:
+    """Turns autocast off, and writes without raising version counters, as stock BatchNorm's kernel does."""
+
+    def __enter__(self) -> None:
+        self._guards: list[Any] = [_AutoDispatchBelowADInplaceOrView(), _DisableAutocast()]
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(*error)
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """`copy_` for many tensors, in one launch on a GPU."""
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
+def batch_norm_sums(dy: Tensor, x: Tensor, mean: Tensor, invstd: Tensor) -> tuple[Tensor, Tensor]:
+    """Σdy and Σdy·x̂ per channel, from the fused backward kernel."""
+    _, sum_dy_xhat, sum_dy = torch.ops.aten.native_batch_norm_backward(
+        dy, x, torch.ones_like(mean), None, None, mean, invstd, True, 0.0, [False, True, True]
+    )
+    return sum_dy, sum_dy_xhat
+
+
+def forward_hook_tables(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def member_tables(module: nn.Module) -> list[dict[str, Any]]:
+    """Everywhere that an instance keeps attributes of its own."""
+    own = vars(module)
+    return [own, *(own.get(table, {}) for table in ("_parameters", "_buffers", "_modules"))]
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether this is one of the copies that nn.DataParallel makes for each forward."""
+    return bool(vars(module).get("_is_replica"))
+
+
+def replace_child(parent: nn.Module, old: nn.Module, new: nn.Module) -> None:
+    for key, child in parent._modules.items():
+        if child is old:
+            parent._modules[key] = new
+
+
+def group_timeout(group: Any, device: torch.device) -> timedelta:
+    try:
+        timeout: timedelta = group._get_backend(device).options._timeout
+    except (AttributeError, RuntimeError):  # a third-party back end
+        return torch.distributed.constants.default_pg_timeout
+    return timeout
+
+
+def is_under_ddp_join() -> bool:
+    """Whether this forward belongs to a DDP model whose ranks may finish early and merely shadow the others."""
+    ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    return ddp is not None and bool(ddp._join_config.enable and not ddp._join_config.throw_on_early_termination)
+
+
+# Capturing a graph
+
+DispatchMode = TorchDispatchMode
+NeedsValues = (
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.UnsupportedOperatorException,
+)
+backward_id = _current_graph_task_id
+keeps_graph = _get_current_graph_task_keep_graph
+without_autocast: Callable[[], Any] = _DisableAutocast
+real_tensors: Callable[[], Any] = _disable_current_modes
+uncompiled: Callable[[Callable[..., Any]], Any] = _disable_dynamo  # imports the compiler at the first call
+
+
+def fake_tensors() -> AbstractContextManager[Any]:
+    """A context in which new tensors have shapes and strides but no memory."""
+    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, fake_tensor.FakeTensor)
+
+
+class Schema(NamedTuple):
+    name: str  # without the underscore of an in-place form
+    arguments: tuple[str, ...]
+    defaults: dict[str, Any]
+    written: tuple[str, ...]
+    returns_view: bool
+
+
+@functools.cache
+def schema_of(operator: Any) -> Schema:
+    schema = operator._schema
+    name = schema.name.removeprefix("aten::")
+    return Schema(
+        name if name.endswith("__") else name.removesuffix("_"),
+        tuple(argument.name for argument in schema.arguments),
+        {argument.name: argument.default_value for argument in schema.arguments if argument.has_default_value()},
+        tuple(argument.name for argument in schema.arguments if argument.is_write),
+        any(result.alias_info is not None for result in schema.returns),
+    )
+
+
+@functools.cache
+def is_composite(operator: Any) -> bool:
+    """Whether the operator is defined only in terms of others."""
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    return bool(has("CompositeImplicitAutograd") and not has("CPU") and not has("CompositeExplicitAutograd"))
+
+
+def custom_function_of(node: Any) -> str | None:
+    """The name of the user-defined autograd function that made a node of the backward graph, if any did."""
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        return str(node._forward_cls.__name__)  # type: ignore[attr-defined]
+    return str(node.name()) if "CppNode" in node.name() else None
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    tables = [*forward_hook_tables(module), module._backward_pre_hooks, module._backward_hooks]
+    return [hook for table in tables for hook in table.values()]
+
+
+def has_global_module_hooks() -> bool:
+    return bool(nn.modules.module._has_any_global_hook())
+
+
+_MACHINERY = frozenset(vars(nn.Module()))
+
+
+def is_module_machinery(attribute: str) -> bool:
+    return attribute in _MACHINERY
+
+
+def share_members(wrapper: nn.Module, module: nn.Module) -> None:
+    """Makes `module`'s parameters, buffers, children and state_dict hooks those of `wrapper` too."""
+    tables = ["_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"]
+    tables += [key for key in _MACHINERY if "state_dict" in key]
+    vars(wrapper).update({key: getattr(module, key) for key in tables})

@@ -1,0 +1,74 @@
+"""Which checkpoints enclose the running code, and which one is being replayed. These too are private to PyTorch.
+
+A *region* is an object that a checkpoint keeps from its first pass to its replay: the context of an autograd.Function,
+or the frame object of a non-reentrant checkpoint.
+"""
+
+import inspect
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.function import BackwardCFunction
+from torch.utils.checkpoint import _CheckpointFrame
+
+from wholebatch._torch.internals import callers, is_checkpoint_unpacking, is_replaying
+
+
+class Position(NamedTuple):
+    enclosing: list[Any]  # regions in their first pass
+    replaying: Any  # the region being replayed, or None
+
+
+def position() -> Position:
+    enclosing, replaying = _non_reentrant(), None
+    for frame in callers():
+        if is_checkpoint_unpacking(frame):
+            replaying = frame.f_locals["frame"]
+            break
+        if frame.f_code.co_name in ("forward", "backward") and (context := _context(frame)) is not None:
+            if frame.f_code.co_name == "backward":
+                replaying = context
+                break
+            enclosing.append(context)
+    if replaying is None and is_replaying():
+        replaying = torch._C._current_autograd_node()
+    return Position(enclosing, replaying)
+
+
+def _context(frame: FrameType) -> Any:
+    code = frame.f_code
+    first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount and code.co_varnames[0] != "self" else None
+    return first if isinstance(first, BackwardCFunction) else None
+
+
+def _non_reentrant() -> list[Any]:
+    autograd, stack = torch._C._autograd, []
+    while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:  # only the top can be read
+        stack.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    for hooks in reversed(stack):
+        autograd._push_saved_tensors_default_hooks(*hooks)
+    packs = [pack for pack, _ in stack if getattr(pack, "__qualname__", "").startswith("_checkpoint_hook.")]
+    return [inspect.getclosurevars(pack).nonlocals["frame"] for pack in packs]
+
+
+def anchor(region: Any) -> Any:
+    """What a region shares with its replay. GPipe's and fairscale's pipelines replay in a second node."""
+    return getattr(region, "recomputed", region) if isinstance(region, BackwardCFunction) else region
+
+
+def clock() -> int:
+    """The number that this thread's next autograd node will get."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def is_known_or_older(region: Any, time: int) -> bool:
+    """Whether `position` would have seen the first pass of `region`, or it began before the `clock` showed `time`."""
+    known = isinstance(region, _CheckpointFrame)
+    return known or region._sequence_nr() < time
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Rises with each write."""
+    return 0 if tensor.is_inference() else tensor._version

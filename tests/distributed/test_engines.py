@@ -1,0 +1,199 @@
+"""PyTorch's own distributed engines: DDP, FSDP2 and pipelining."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed import pipelining
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+import wholebatch as wb
+from support.oracle import close, loss, network, pair, same_buffers, same_gradients, skewed, updates
+from support.pool import identical_everywhere, on_ranks, sum_gradients
+
+
+def train_oracle(oracle, batches, criterion=loss):
+    """Gradients from each of `batches` normalised alone, and one update of each layer from all that it saw."""
+    seen = {layer: [] for layer in oracle.modules() if isinstance(layer, nn.BatchNorm2d)}
+    hooks = [
+        layer.register_forward_pre_hook(lambda layer, args: seen[layer].append(args[0].detach())) for layer in seen
+    ]
+    with wb.paused(oracle):
+        for x in batches:
+            criterion(oracle(x.double())).backward()
+    for hook, (layer, inputs) in zip(hooks, seen.items(), strict=True):
+        hook.remove()
+        layer(torch.cat(inputs))
+
+
+def normalised_together(rounds, sync):
+    return [torch.cat(pieces) for pieces in rounds] if sync == "full" else [x for pieces in rounds for x in pieces]
+
+
+@pytest.mark.parametrize("broadcast", [True, False])
+@pytest.mark.parametrize("no_sync", [True, False])
+@pytest.mark.parametrize("sync", ["running", "full"])
+@on_ranks(3)
+def test_ddp(rank, device, sync, no_sync, broadcast):
+    model, oracle = pair(network(), device=device, sync=sync)
+    ddp = DistributedDataParallel(model, broadcast_buffers=broadcast)
+    for _ in range(2):
+        rounds = [skewed(sizes, 3, 2, 2, device=device) for sizes in ([3, 1, 2], [2, 4, 1], [2, 2, 5])]
+        with wb.accumulate(ddp):
+            for pieces in rounds:
+                with ddp.no_sync() if no_sync and pieces is not rounds[-1] else nullcontext():
+                    (loss(ddp(pieces[rank])) * 3).backward()  # DDP averages
+        train_oracle(oracle, normalised_together(rounds, sync))
+        same_gradients(model, oracle)
+        same_buffers(model, oracle)
+    assert identical_everywhere(model)
+
+
+@on_ranks(2)
+def test_ddps_broadcast_leaves_local_pending_moments_alone(rank):
+    model, oracle = pair(network())
+    ddp, pieces = DistributedDataParallel(model), skewed([3, 2, 4, 5], 3, 2, 2)[rank::2]
+    with wb.accumulate(ddp):
+        for x in pieces:
+            loss(ddp(x)).backward()
+    train_oracle(oracle, pieces)
+    same_buffers(model, oracle)
+
+
+@pytest.mark.parametrize(
+    ("sync", "throw", "words"),
+    [("off", False, None), ("full", True, "exhausted"), ("full", False, "'1'.*join"), ("running", False, "'1'.*join")],
+)
+@on_ranks(2)
+def test_join_works_or_is_refused(rank, sync, throw, words):
+    model = wb.convert(network(), sync=sync)
+    ddp = DistributedDataParallel(model, broadcast_buffers=False)
+    with (
+        pytest.raises(RuntimeError, match=words) if words else nullcontext(),
+        ddp.join(throw_on_early_termination=throw),
+    ):
+        for _ in range(2 + rank):
+            loss(ddp(torch.randn(3, 3, 2, 2))).backward()
+    assert updates(model) == [2 + rank if sync == "off" else 2 if throw else 0] * 2
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+@pytest.mark.parametrize("sync", ["running", "full"])
+@on_ranks(2)
+def test_fsdp2(rank, device, sync, mixed):
+    stock = nn.Sequential(nn.BatchNorm2d(3), nn.Tanh(), nn.BatchNorm2d(3))
+    model, oracle = pair(stock, torch.float32, device, sync=sync)
+    dtype = torch.bfloat16 if mixed else torch.float32
+    for part in (model[0], model):
+        policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
+        fully_shard(part, mesh=init_device_mesh(device.type, (2,)), mp_policy=policy)
+    rounds = [skewed(sizes, 3, 5, 5, dtype=dtype, device=device) for sizes in ([3, 1], [2, 4])]
+    with wb.accumulate(model):
+        for pieces in rounds:
+            (loss(model(pieces[rank])) * 2).backward()
+    train_oracle(oracle, normalised_together(rounds, sync))
+    same_buffers(model, oracle, dtype)
+    assert model[0].running_var.dtype == torch.float32
+    largest = max(parameter.grad.abs().max().item() for parameter in oracle.parameters())
+    for actual, expected in zip(model.parameters(), oracle.parameters(), strict=True):
+        close(actual.grad.full_tensor(), expected.grad, dtype, scale=largest)
+    with torch.no_grad():
+        close(model.eval()(rounds[0][0]), oracle.eval()(rounds[0][0].double()))
+
+
+class Stage(nn.Sequential):
+    def __init__(self, checkpointed=False):
+        super().__init__(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.Tanh())
+        self.checkpointed = checkpointed
+
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False) if self.checkpointed else super().forward(x)
+
+
+def check_pipeline(rank, device, schedule, checkpointed, replicas=1, sync="off"):
+    per_rank = 2 if "Interleaved" in schedule else 1
+    mesh = init_device_mesh(device.type, (replicas, 2), mesh_dim_names=("data", "pipe"))
+    replica, position = divmod(rank, 2)
+    data, pipe = mesh.get_group("data"), mesh.get_group("pipe")
+    model, oracle = pair(nn.Sequential(*(Stage() for _ in range(2 * per_rank))), device=device, sync=sync, group=data)
+    mine = nn.ModuleList(model[position::2])
+    stages = []
+    for i, stage in enumerate(mine):
+        stage.checkpointed = checkpointed
+        stages.append(pipelining.PipelineStage(stage, position + 2 * i, len(model), device, group=pipe))
+    engine = getattr(pipelining, schedule)(
+        stages if per_rank > 1 else stages[0], 4, loss_fn=lambda y, _: loss(y), scale_grads=False
+    )
+    for _ in range(2):
+        rounds = [skewed([2] * 4 * replicas, 3, 2, 2, device=device)[i::4] for i in range(4)]
+        x = torch.cat([pieces[replica] for pieces in rounds])
+        model.zero_grad(), oracle.zero_grad()
+        with wb.accumulate(mine):
+            engine.step(x) if position == 0 else engine.step(target=x)
+        train_oracle(oracle, normalised_together(rounds, sync))
+        sum_gradients(mine, data)
+        same_gradients(mine, oracle[position::2])
+        same_buffers(mine, oracle[position::2])
+        with wb.accumulate(mine.eval()):  # switching makes it infer shapes again
+            engine.eval(x) if position == 0 else engine.eval(target=x)
+        mine.train()
+
+
+SCHEDULES = ["ScheduleGPipe", "Schedule1F1B", "ScheduleInterleaved1F1B", "ScheduleInterleavedZeroBubble"]
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@on_ranks(2)
+def test_pipelining(rank, device, schedule, checkpointed):
+    check_pipeline(rank, device, schedule, checkpointed)
+
+
+@pytest.mark.parametrize("sync", ["running", "full"])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@on_ranks(4)
+def test_data_parallelism_across_a_pipeline(rank, device, schedule, sync):
+    check_pipeline(rank, device, schedule, True, replicas=2, sync=sync)
+
+
+@on_ranks(2)
+def test_the_tracing_front_end(rank):
+    model, oracle = pair(nn.Sequential(Stage(), Stage()))
+    pieces = skewed([2] * 4, 3, 2, 2)
+    traced = pipelining.pipeline(model, (pieces[0],), split_spec={"1": pipelining.SplitPoint.BEGINNING})
+    stage = traced.build_stage(rank, torch.device("cpu"))
+    engine = pipelining.ScheduleGPipe(stage, 4, loss_fn=lambda y, _: loss(y), scale_grads=False)
+    with wb.accumulate(model):
+        engine.step(torch.cat(pieces)) if rank == 0 else engine.step(target=torch.cat(pieces))
+    train_oracle(oracle, pieces)
+    same_buffers(model[rank], oracle[rank])
+
+
+@pytest.mark.parametrize("sizes", [(5, 3), (1, 6), (4, 0, 2)], ids=str)
+@on_ranks()
+def test_ddp_around_exact_with_ranks_as_one_batch(rank, device, sizes):
+    from exact.test_steps import GRAPHS, Net
+
+    for graph in ("residual", "parallel", "(N, C)"):
+        model, oracle = pair(Net(GRAPHS[graph]), device=device, sync="full")
+        ddp = DistributedDataParallel(wb.Exact(model, 2), find_unused_parameters=True)
+        for _ in range(2):
+            pieces = skewed(sizes, 4, 4, 4, device=device)
+            y, expected = ddp(pieces[rank]), oracle(torch.cat(pieces))
+            (loss(y) * len(sizes)).backward()
+            loss(expected).backward()
+            close(y, expected.split(sizes)[rank])
+            same_gradients(model, oracle)
+            same_buffers(model, oracle)
+
+
+@on_ranks(2)
+def test_exact_refuses_engines_inside_it(rank):
+    mesh = init_device_mesh("cpu", (2,))
+    for inner in (DistributedDataParallel(network()), fully_shard(network(), mesh=mesh)):
+        with pytest.raises(wb.WholebatchError, match=r"layer '0'.*DDP\(Exact"):
+            wb.Exact(nn.Sequential(inner), 2)(torch.randn(4, 3, 2, 2))
