@@ -9,7 +9,6 @@ from torch.utils.checkpoint import checkpoint
 
 import wholebatch as wb
 from support.oracle import READS, network, operators, step
-from wholebatch._batchnorm.layer import running_of
 
 
 @pytest.fixture(autouse=True)
@@ -65,8 +64,8 @@ def test_the_bookkeeping_runs_on_a_device_that_holds_no_values(momentum):
         window.commit()
         tracker = model[1]._wholebatch
         for _ in range(40):
-            tracker.record(torch.empty(3, 4, device="meta"), lambda: running_of(model[1]))
-        assert 0 < len(tracker.pieces) < 32
+            assert not tracker.add(torch.empty(3, 4, device="meta"))
+        assert 0 < len(tracker.pending.pieces()) < 32
 
 
 @pytest.mark.cuda

@@ -1,6 +1,7 @@
 """`accumulate` and `paused`."""
 
 import copy
+import itertools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import wholebatch as wb
+from support.interrupts import interrupted
 from support.oracle import (
     close,
     loss,
@@ -308,3 +310,18 @@ def test_pausing_lazy_loaded_and_copied_stock_layers():
     same_buffers(layer, trained)
     twin(x)
     assert updates(twin) == [2]
+
+
+def test_ctrl_c_never_leaves_a_window_open():
+    def run():
+        with wb.accumulate(model):
+            model(x)
+
+    for at in itertools.count():
+        model, x = wb.convert(network()).append(nn.BatchNorm2d(5).eval()), torch.randn(3, 3, 2, 2)
+        if not interrupted(run, at):
+            break
+        before = updates(model)
+        model.train()(x)
+        assert updates(model) == [count + 1 for count in before]
+    assert at > 50

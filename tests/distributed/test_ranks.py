@@ -235,7 +235,7 @@ def test_a_steady_step_neither_reads_back_nor_asks_the_store(rank, sync):
 
     for _ in range(3):
         train()
-    wb._core.ranks.lockstep(dist.group.WORLD)._store = None
+    wb._distributed.ranks.lockstep(dist.group.WORLD)._store = None
     assert not READS & operators(train).keys()
     assert updates(model) == [4, 4]
 

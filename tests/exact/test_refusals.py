@@ -118,7 +118,7 @@ def test_refused(name):
 
 
 def test_mixing_at_the_very_end():
-    with pytest.raises(wb.WholebatchError, match=r"at test_exact_refusals.py:\d+: `mean` mixes"):
+    with pytest.raises(wb.WholebatchError, match=r"at test_refusals.py:\d+: `mean` mixes"):
         twins(Net(lambda m, x: m.a(x) - x.mean(0)))[0](batch())
 
 

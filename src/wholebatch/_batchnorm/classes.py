@@ -24,8 +24,8 @@ def _without_process_group(self: Any) -> dict[str, Any]:
 
 def _with_process_group(self: Any, state: dict[str, Any]) -> None:
     nn.Module.__setstate__(self, state)
-    if not isinstance(self._wholebatch.group, int | str):
-        self.process_group = self._wholebatch.group
+    if not isinstance(self._wholebatch.settings.group, int | str):
+        self.process_group = self._wholebatch.settings.group
 
 
 def replacements(cls: type) -> dict[str, Any] | None:

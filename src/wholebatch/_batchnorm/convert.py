@@ -52,9 +52,9 @@ def convert(model: Model, *, sync: str | None = None, group: ranks.Group = None,
         vars(layer)[SKIPPED] = True
     for path, layer in layers:
         tracker = adopt(layer, path)
-        tracker.only_patched = False
+        tracker.configure(only_patched=False)
         if sync is not None or group is not None:
-            tracker.sync, tracker.group = sync or tracker.sync, group
+            tracker.configure(sync=sync or tracker.settings.sync, group=group)
     return model
 
 
@@ -63,7 +63,7 @@ def revert(model: Model) -> Model:
     layers = batch_norms(model)
     refuse_in_window(layers, "revert")
     for path, layer in layers:
-        if isinstance(layer, Layer) and layer._wholebatch.pauses:
+        if isinstance(layer, Layer) and layer._wholebatch.pending.paused:
             raise WholebatchError(f"cannot revert {name(path)} inside paused(). Leave that block first.")
         if isinstance(layer, Layer) and issubclass(recipe_of(_class_of(layer))[0], Layer):
             raise WholebatchError(
@@ -76,7 +76,7 @@ def revert(model: Model) -> Model:
 
 
 def _syncs(layer: nn.Module) -> bool:
-    return layer._wholebatch.sync != "off" if isinstance(layer, Layer) else isinstance(layer, nn.SyncBatchNorm)
+    return layer._wholebatch.settings.sync != "off" if isinstance(layer, Layer) else isinstance(layer, nn.SyncBatchNorm)
 
 
 def _skipped(model: nn.Module, skip: Iterable[str]) -> set[nn.Module]:
@@ -117,14 +117,14 @@ def adopt(layer: Any, path: str | None, mixin: type | None = None) -> Tracker:
     if not isinstance(layer, Layer):
         new = layer._wholebatch = Tracker()
         if isinstance(layer, nn.SyncBatchNorm):
-            new.sync, new.group = "full", layer.process_group
+            new.configure(sync="full", group=layer.process_group)
         _map_hooks(layer, fairscale.mute)
     stock, present = recipe_of(_class_of(layer))
     if (cls := converted(stock, mixin or present)) is not _class_of(layer):
         _set_class(layer, cls)
     vars(layer).pop(SKIPPED, None)
     tracker: Tracker = layer._wholebatch
-    tracker.path = path or tracker.path
+    tracker.configure(path=path or tracker.path)
     return tracker
 
 
@@ -146,7 +146,7 @@ def borrowed(layer: Any, path: str) -> Iterator[Tracker]:
                 undo.callback(setattr, layer, SKIPPED, True)
             undo.callback(release, layer)
             adopt(layer, path)
-        layer._wholebatch.path = layer._wholebatch.path or path
+        layer._wholebatch.configure(path=layer._wholebatch.path or path)
         yield layer._wholebatch
 
 

@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from wholebatch._batchnorm import fairscale, normalise
 from wholebatch._batchnorm.masks import mask_for, masked_exact
 from wholebatch._batchnorm.running import Running
+from wholebatch._batchnorm.settings import Settings
 from wholebatch._batchnorm.tracker import Tracker, check_mask, note, record
 from wholebatch._distributed import ranks
 from wholebatch._errors import BadValue, WholebatchError, name
@@ -55,7 +56,7 @@ class _Setting:
         for table in member_tables(layer):
             if self.key in table:
                 return table[self.key]
-        return getattr(layer._wholebatch, self.key)
+        return getattr(layer._wholebatch.settings, self.key)
 
     def __set__(self, layer: Layer, value: object) -> None:
         if self.key not in vars(layer):
@@ -85,10 +86,9 @@ class Layer(StockBatchNorm):
         check_options(sync, group)
         if sync is None and group is not None:
             raise idle_group(group)
-        tracker = vars(self)["_wholebatch"] = Tracker()
-        tracker.sync, tracker.group = sync or "off", group
+        vars(self)["_wholebatch"] = Tracker(Settings(sync=sync or "off", group=group))
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, **stock)
-        if tracker.sync != "off":
+        if sync not in (None, "off"):
             ranks.resolve(group)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -113,30 +113,30 @@ class Layer(StockBatchNorm):
         return super().register_forward_hook(fairscale.mute(hook), **options)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._wholebatch.target = None  # `.to()` replaces the buffers
+        self._wholebatch.pending.buffers_replaced()  # `.to()` replaces the buffers
         return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _replicate_for_data_parallel(self) -> Any:
-        tracker = self._wholebatch
-        if tracker.chunks != 1 or (tracker.sync != "off" and ranks.is_running()):
+        settings = self._wholebatch.settings
+        if settings.chunks != 1 or (settings.sync != "off" and ranks.is_running()):
             raise WholebatchError(
-                f"{name(tracker.path)} is deferred or synchronised, and nn.DataParallel would make its updates in "
+                f"{name(settings.path)} is deferred or synchronised, and nn.DataParallel would make its updates in "
                 "copies that it throws away. Use DistributedDataParallel, or a plain convert() with accumulate()."
             )
         return super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
 
     def reset_running_stats(self) -> None:
-        self._wholebatch.take()
+        self._wholebatch.pending.take()
         super().reset_running_stats()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         if any(prefix + key in state_dict for key in ("running_mean", "running_var")):
-            self._wholebatch.take()
-            self._wholebatch.target = None  # assign=True replaces the buffers
+            self._wholebatch.pending.take()
+            self._wholebatch.pending.buffers_replaced()  # assign=True replaces the buffers
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def extra_repr(self) -> str:
-        sync = self._wholebatch.sync
+        sync = self._wholebatch.settings.sync
         stock: str = super().extra_repr()  # type: ignore[no-untyped-call]
         return stock if sync == "off" else f"{stock}, sync={sync!r}"
 
@@ -169,7 +169,7 @@ def _by_batch(layer: Layer, x: Tensor, mean: Tensor | None, weight: Tensor | Non
     weight, bias = _widen(layer, weight, x, dtype), _widen(layer, layer.bias, x, dtype)
     if tracker.divert is not None:
         return tracker.divert(x, weight, bias)
-    if not compiling and tracker.in_window and mean is not tracker.target and layer.training and not tracker.pauses:
+    if not compiling and layer.training and tracker.pending.in_window() and not tracker.pending.pools_for(mean):
         _check_target(layer, mean)
     if not layer.training:  # frozen, with no running statistics
         if mask is not None:
@@ -195,13 +195,13 @@ def _running(layer: Any) -> Running:
 def _check_target(layer: Layer, mean: Tensor | None) -> None:
     """A window updates the layer's own buffers, so its forwards must not have been meant for others."""
     tracker = layer._wholebatch
-    if mean is not None and not is_replica(layer) and not is_replaying():
-        if tracker.target is not None:
-            raise WholebatchError(
-                f"{name(tracker.path)} has had its running_mean replaced since the accumulate() window opened, as by "
-                "functional_call. Swap buffers between windows, or make this forward under paused()."
-            )
-        tracker.target = mean
+    if mean is None or tracker.pending.paused or is_replica(layer) or is_replaying():
+        return
+    if not tracker.pending.claim(mean):
+        raise WholebatchError(
+            f"{name(tracker.path)} has had its running_mean replaced since the accumulate() window opened, as by "
+            "functional_call. Swap buffers between windows, or make this forward under paused()."
+        )
 
 
 def _widen(layer: Layer, parameter: Tensor | None, x: Tensor, dtype: torch.dtype) -> Tensor | None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from wholebatch._batchnorm.layer import Layer
-from wholebatch._batchnorm.masks import Block, Mask, Masking
+from wholebatch._batchnorm.masks import Block, Mask
 from wholebatch._batchnorm.models import SKIPPED, batch_norms
 from wholebatch._errors import BadValue, WholebatchError, name
 from wholebatch._torch import regions
@@ -39,7 +39,7 @@ def masked(model: nn.Module, mask: Mask) -> Iterator[None]:
     start = regions.position()
     with ExitStack() as undo:
         for path, layer in layers:
-            masking = layer._wholebatch.masking = layer._wholebatch.masking or Masking()
+            masking = layer._wholebatch.masks()
             undo.callback(setattr, masking, "block", masking.block)
             masking.block = Block(mask, path, start)
         yield

@@ -46,9 +46,7 @@ def batch_norms(model: nn.Module) -> list[tuple[str, Any]]:
 
 def refuse_in_window(layers: Iterable[tuple[str, Any]], action: str) -> None:
     for path, layer in layers:
-        if isinstance(layer, Layer) and layer._wholebatch.check_window is not None:
-            layer._wholebatch.check_window()
-        if isinstance(layer, Layer) and layer._wholebatch.in_window:
+        if isinstance(layer, Layer) and layer._wholebatch.pending.in_window():
             raise WholebatchError(f"cannot {action}: {name(path)} is in an open accumulate() window. Close that first.")
 
 

@@ -32,7 +32,7 @@ def batch_norm(
     if x.is_cpu:  # stock's path for other strides is slow, and rounds 16-bit input more than once
         x = kernels.dense(x)
     # Compiled code may run after a process group has started, so it leaves that question to the operator.
-    if mask is not None or (tracker.sync == "full" and (compiling or tracker.peers("full"))):
+    if mask is not None or (tracker.settings.sync == "full" and (compiling or tracker.settings.peers("full"))):
         result = _BatchNorm.apply(kernels.dense(x), weight, bias, eps, tracker.handle, mask)
     elif count_of(x) == 1:
         raise one_value(tracker.path, x.shape)
@@ -59,7 +59,7 @@ def _tracker(handle: Tensor) -> Tracker:
 
 
 def _collective(tracker: Tracker, phase: str, width: int) -> tuple[dist.ProcessGroup, Purpose] | None:
-    group = tracker.peers("full")
+    group = tracker.settings.peers("full")
     return (group, (tracker.describe(group, phase, width),)) if group else None
 
 

@@ -9,14 +9,13 @@ from torch import Tensor, nn
 
 from wholebatch._batchnorm.layer import Layer
 from wholebatch._batchnorm.models import TemporaryHook, batch_norms
-from wholebatch._batchnorm.tracker import Tracker
 from wholebatch._torch.internals import bookkeeping, copy_all, real_tensors
 
 _stock_pauses: list[nn.Module] = []
 
 
 def is_paused(layer: nn.Module) -> bool:
-    return layer in _stock_pauses or (isinstance(layer, Layer) and layer._wholebatch.pauses > 0)
+    return layer in _stock_pauses or (isinstance(layer, Layer) and layer._wholebatch.pending.paused)
 
 
 @contextmanager
@@ -27,17 +26,8 @@ def paused(model: nn.Module) -> Iterator[None]:
     """
     with ExitStack() as undo:
         for _, layer in batch_norms(model):
-            undo.enter_context(_pause(layer._wholebatch) if isinstance(layer, Layer) else _undo_updates(layer))
+            undo.enter_context(layer._wholebatch.pending.pause() if isinstance(layer, Layer) else _undo_updates(layer))
         yield
-
-
-@contextmanager
-def _pause(tracker: Tracker) -> Iterator[None]:
-    tracker.pauses += 1
-    try:
-        yield
-    finally:
-        tracker.pauses -= 1
 
 
 @contextmanager

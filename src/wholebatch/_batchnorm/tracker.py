@@ -8,8 +8,8 @@ watches the operators, the forward calls `note` itself.
 
 from __future__ import annotations
 
+import dataclasses
 import secrets
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -21,11 +21,13 @@ from torch import Tensor
 
 from wholebatch._batchnorm import operators
 from wholebatch._batchnorm.masks import Masking, lost_mask
+from wholebatch._batchnorm.pending import Pending
 from wholebatch._batchnorm.running import Running, update
+from wholebatch._batchnorm.settings import Settings
 from wholebatch._distributed import ranks
 from wholebatch._errors import WholebatchError, name
 from wholebatch._kernels import portable
-from wholebatch._kernels.moments import merge_layers, pile
+from wholebatch._kernels.moments import merge_layers
 from wholebatch._torch import internals
 
 _FORMAT = 2
@@ -34,26 +36,13 @@ _trackers: WeakValueDictionary[int, Tracker] = WeakValueDictionary()
 
 
 class Tracker:
-    """One layer's settings and pending moments."""
+    """One layer's settings, pending moments and masks."""
 
-    def __init__(self) -> None:
-        # Kept by copies and pickles.
-        self.path: str | None = None
-        self.sync = "off"
-        self.group: ranks.Group | str = None
-        self.chunks: int | None = 1  # forwards per update outside a window; None leaves it to someone else
-        self.patches = 0  # while positive, a plain no_grad forward records nothing
-        self.only_patched = False  # converted by those patches alone, so removing them reverts the layer
-
-        self.in_window = False
-        self.target: Tensor | None = None  # the running mean that the open window is pooling for
-        self.check_window: Callable[[], None] | None = None  # closes the window if its owner has gone
+    def __init__(self, settings: Settings | None = None) -> None:
+        self.settings = settings or Settings()
+        self.pending = Pending()
         self.masking: Masking | None = None
-        self.pauses = 0
-        self.pieces: list[Tensor] = []
-        self.forwards = 0
         self.divert: Callable[[Tensor, Tensor | None, Tensor | None], Tensor] | None = None  # while Exact captures
-        self._lock = threading.RLock()
         self._numbers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
         # Operators take tensors, not objects. The key is random because an exported graph may outlive the process.
@@ -62,26 +51,34 @@ class Tracker:
         with torch.inference_mode(False):
             self.handle = torch.tensor([key], device="cpu")
 
-    def _settings(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in ("path", "sync", "group", "chunks", "patches", "only_patched")}
+    @property
+    def path(self) -> str | None:
+        return self.settings.path
+
+    def configure(self, **changes: Any) -> None:
+        self.settings = dataclasses.replace(self.settings, **changes)
+
+    def masks(self) -> Masking:
+        self.masking = self.masking or Masking()
+        return self.masking
+
+    def listener(self, path: str) -> Tracker:
+        """A tracker with this one's masks, which collects moments and never updates or communicates."""
+        tracker = Tracker(Settings(path, chunks=None))
+        tracker.masking = self.masking
+        return tracker
 
     def __deepcopy__(self, memo: object) -> Tracker:
-        copy = Tracker()
-        vars(copy).update(self._settings())
-        return copy
+        return Tracker(self.settings)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        group = self.group if isinstance(self.group, int | None) else ranks.LOST
-        return Tracker, (), {**self._settings(), "group": group, "format": _FORMAT}
+        group = self.settings.group if isinstance(self.settings.group, int | None) else ranks.LOST
+        return Tracker, (), {**vars(self.settings), "group": group, "format": _FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["format"] > _FORMAT:
             raise WholebatchError(f"this model was pickled in format {state['format']}: upgrade wholebatch to load it.")
-        vars(self).update({key: value for key, value in state.items() if key != "format"})
-
-    def peers(self, sync: str) -> dist.ProcessGroup | None:
-        """The group to talk to, if this layer is set to `sync` and has company."""
-        return ranks.resolve(self.group, self.path) if self.sync == sync else None
+        self.configure(**{key: value for key, value in state.items() if key != "format"})
 
     def describe(self, group: dist.ProcessGroup, phase: str, width: int) -> str:
         """This layer's part in a collective, in words that are the same on every rank."""
@@ -93,32 +90,26 @@ class Tracker:
             who = f"BatchNorm layer #{self._numbers[group]}"
         return f"{who} ({phase}, {width} channels)"
 
-    def add(self, moments: Tensor) -> None:
-        with self._lock:
-            self.forwards += 1
-            self.pieces = pile(self.pieces, moments)
+    def counts(self, grad_enabled: bool) -> bool:
+        """Whether the training forward now running belongs in the running statistics."""
+        if self.pending.paused or internals.is_replaying() or internals.is_inferring_shapes():
+            return False
+        return grad_enabled or not self.settings.patches or internals.is_inside_autograd_function()
 
-    def take(self) -> list[Tensor]:
-        """Hands over what is pending, and forgets it."""
-        with self._lock:
-            pieces, self.pieces, self.forwards = self.pieces, [], 0
-        return pieces
-
-    def record(self, moments: Tensor, running: Callable[[], Running]) -> None:
-        """Takes note of one real forward. In a window it has no need of the buffers, so it does not look them up."""
-        if self.check_window is not None:
-            self.check_window()
-        if self.sync == "running" and self.peers("running"):
+    def add(self, moments: Tensor) -> list[Tensor]:
+        """Takes note of one forward that counts. If an update is now due, returns the moments to make it from."""
+        settings, in_window = self.settings, self.pending.in_window()
+        if settings.sync == "running" and settings.peers("running"):
             ranks.refuse_join(self.path)
-        if (self.in_window or self.chunks != 1) and moments.is_cuda and torch.cuda.is_current_stream_capturing():
+        if (in_window or settings.chunks != 1) and moments.is_cuda and torch.cuda.is_current_stream_capturing():
             raise WholebatchError(
                 f"{name(self.path)} is pooling its statistics, which a CUDA graph cannot replay. "
                 "Capture and replay graphs outside accumulate(), or use torch.compile(mode='reduce-overhead')."
             )
-        with self._lock:
-            self.add(moments)
-            if not self.in_window and self.chunks is not None and self.forwards >= self.chunks:
-                commit([(self, running())])
+        with self.pending.lock:
+            waiting = self.pending.add(moments)
+            due = not in_window and settings.chunks is not None and waiting >= settings.chunks
+            return self.pending.take() if due else []
 
 
 def find(handle: Tensor) -> Tracker | None:
@@ -126,10 +117,15 @@ def find(handle: Tensor) -> Tracker | None:
 
 
 def commit(layers: Iterable[tuple[Tracker, Running]]) -> None:
-    """One update of each layer from what is pending, with one collective per group. If one fails, none is made."""
+    """One update of each layer from what is pending."""
+    update_from([(tracker, running, tracker.pending.take()) for tracker, running in layers])
+
+
+def update_from(layers: Iterable[tuple[Tracker, Running, list[Tensor]]]) -> None:
+    """One update of each layer from the moments given, with one collective per group. If one fails, none is made."""
     batches = defaultdict(list)
-    for tracker, running, pieces in [(tracker, running, tracker.take()) for tracker, running in layers]:
-        group = tracker.peers("running")
+    for tracker, running, pieces in layers:
+        group = tracker.settings.peers("running")
         if group or pieces:
             batches[group or running.mean.device].append((tracker, running, pieces))
     with internals.bookkeeping():
@@ -149,12 +145,14 @@ def commit(layers: Iterable[tuple[Tracker, Running]]) -> None:
 def note(
     tracker: Tracker, moments: Tensor, running: Callable[[], Running], grad_enabled: bool, x: Tensor | None = None
 ) -> None:
-    """Records a training forward, unless it does not count. `x` is its input, if the moments may have drifted."""
-    if tracker.pauses or internals.is_replaying() or internals.is_inferring_shapes():
-        return
-    if tracker.patches and not grad_enabled and not internals.is_inside_autograd_function():
-        return
-    tracker.record(moments if x is None else portable.corrected(moments, x), running)
+    """Records a training forward, unless it does not count. `x` is its input, if the moments may have drifted.
+
+    In a window the buffers are not needed, so `running` does not look them up until they are.
+    """
+    if tracker.counts(grad_enabled):
+        with tracker.pending.lock:  # or two threads' updates could undo each other
+            if due := tracker.add(moments if x is None else portable.corrected(moments, x)):
+                update_from([(tracker, running(), due)])
 
 
 def _record(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -12,10 +13,11 @@ from torch import nn
 
 from wholebatch._batchnorm.layer import Layer, running_of
 from wholebatch._batchnorm.models import SKIPPED, TemporaryHook, batch_norms, refuse_in_window
+from wholebatch._batchnorm.pending import Opening
 from wholebatch._batchnorm.tracker import commit
 from wholebatch._errors import WholebatchError, name
 
-_opening = threading.Lock()
+_one_at_a_time = threading.Lock()
 
 
 class Window:
@@ -23,8 +25,9 @@ class Window:
 
     def __init__(self, model: nn.Module, abandoned: Callable[[], bool] | None = None) -> None:
         self._model, self._abandoned = model, abandoned
-        self._layers: list[Layer] | None = None
-        self._undo = ExitStack()
+        self._layers: list[Layer] = []
+        self._opening = Opening()
+        self._hooks = ExitStack()
 
     def open(self) -> Window:
         """Starts pooling."""
@@ -32,23 +35,25 @@ class Window:
         stock = [(path, x) for path, x in layers if not isinstance(x, Layer) and SKIPPED not in vars(x)]
         for path, layer in stock:
             _refuse_training(path, layer)
-        with _opening:
+        with _one_at_a_time:
             refuse_in_window(layers, "open a second window")
-            if self._layers is not None:
+            if self._opening.is_open:
                 raise WholebatchError("this window is already open. Call commit() to begin the next batch.")
-            self._layers = []
-            for path, layer in layers:
-                if isinstance(layer, Layer):
-                    self._layers.append(layer)
-                    layer._wholebatch.in_window, layer._wholebatch.target = True, layer.running_mean
-                    if self._abandoned is not None:
-                        layer._wholebatch.check_window = self._close_if_abandoned
-                        self._undo.callback(setattr, layer._wholebatch, "check_window", None)
-                    if layer._wholebatch.path is None:
-                        layer._wholebatch.path = path or None
-        for path, layer in stock:  # frozen now, but it could be switched to training in mid-window
-            hook = TemporaryHook(partial(_refuse_training, path, layer))
-            self._undo.enter_context(layer.register_forward_pre_hook(hook))
+            opening = self._opening = Opening(check=self._close_if_abandoned if self._abandoned else None)
+            self._layers = [layer for _, layer in layers if isinstance(layer, Layer)]
+            try:
+                opening.is_open = True
+                for path, layer in layers:
+                    if isinstance(layer, Layer):
+                        layer._wholebatch.pending.join(opening, layer.running_mean)
+                        if path and layer._wholebatch.path is None:
+                            layer._wholebatch.configure(path=path)
+                for path, layer in stock:  # frozen now, but it could be switched to training in mid-window
+                    hook = TemporaryHook(partial(_refuse_training, path, layer, weakref.ref(opening)))
+                    self._hooks.enter_context(layer.register_forward_pre_hook(hook))
+            except BaseException:
+                self.close(commit=False)
+                raise
         return self
 
     def commit(self) -> None:
@@ -59,21 +64,16 @@ class Window:
     def discard(self) -> None:
         """Forgets what is pending, and begins the next batch. It communicates nothing."""
         for layer in self._require_open("discard"):
-            layer._wholebatch.take()
+            layer._wholebatch.pending.take()
 
     def close(self, *, commit: bool = True) -> None:
         """Commits (or, with `commit=False`, discards) and stops pooling. Closing a closed window does nothing."""
-        if self._layers is None:
-            return
         try:
-            if commit:
+            if commit and self._opening.is_open:
                 self.commit()
         finally:
-            self.discard()
-            for layer in self._layers:
-                layer._wholebatch.in_window, layer._wholebatch.target = False, None
-            self._layers = None
-            self._undo.close()
+            self._opening.is_open, self._opening.check = False, None
+            self._hooks.close()
 
     def __enter__(self) -> Window:
         return self.open()
@@ -86,18 +86,18 @@ class Window:
             self.close(commit=False)
 
     def _close_if_empty(self) -> bool:
-        if empty := not any(layer._wholebatch.forwards for layer in self._layers or ()):
+        if empty := not any(layer._wholebatch.pending.forwards() for layer in self._layers):
             self.close(commit=False)
         return empty
 
     def _require_open(self, action: str) -> list[Layer]:
-        if self._layers is None:
+        if not self._opening.is_open:
             raise WholebatchError(f"cannot {action}: the window is not open. Use it in a `with` block, or call open().")
         return self._layers
 
 
-def _refuse_training(path: str, layer: nn.Module) -> None:
-    if layer.training:
+def _refuse_training(path: str, layer: nn.Module, opening: weakref.ref[Opening] | None = None) -> None:
+    if layer.training and (opening is None or getattr(opening(), "is_open", False)):
         raise WholebatchError(
             f"{name(path)} ({type(layer).__name__}) is in training mode but is not converted, so it would update on "
             f"every forward. Call wholebatch.convert(model) first; to leave this layer as it is, add skip=[{path!r}]."

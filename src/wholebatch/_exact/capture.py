@@ -138,7 +138,7 @@ class _Normalised(torch.autograd.Function):
 
 
 def _settings(layer: Any) -> tuple[Any, ...]:
-    return layer._wholebatch.pauses, layer.momentum, layer.running_mean, layer.running_var
+    return layer._wholebatch.pending.paused, layer.momentum, layer.running_mean, layer.running_var
 
 
 @contextmanager
@@ -151,10 +151,10 @@ def _diverted(model: nn.Module, recorder: Recorder) -> Iterator[None]:
         pauses, *settings = entry[layer]
         if any(now is not then for now, then in zip(_settings(layer)[1:], settings, strict=True)):
             recorder.refuse("its momentum or buffers are swapped during forward", "Change them between calls")
-        records = layer.training and layer.track_running_stats and tracker.pauses == pauses
+        records = layer.training and layer.track_running_stats and tracker.pending.paused == pauses
         if not layer.training:  # it has no running statistics; like any frozen layer, it does not communicate
             path, tracker = tracker.path, Tracker()
-            tracker.path = path
+            tracker.configure(path=path)
         site = Site(layer, tracker, layer.eps, records)
         op = Op("batch_norm", _Normalised.apply, {}, recorder.locate(), grad=torch.is_grad_enabled(), site=site)
         with recorder.muted():

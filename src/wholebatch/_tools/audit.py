@@ -117,7 +117,7 @@ def _is_trial(x: Tensor) -> bool:
 def _sync_of(layer: Any) -> tuple[str, list[int] | None]:
     """How the layer synchronises, and with which ranks."""
     if isinstance(layer, Layer):
-        sync, group = layer._wholebatch.sync, layer._wholebatch.group
+        sync, group = layer._wholebatch.settings.sync, layer._wholebatch.settings.group
     else:
         sync, group = "full" if "Sync" in type(layer).__name__ else "off", getattr(layer, "process_group", None)
     if sync == "off" or not ranks.is_running():

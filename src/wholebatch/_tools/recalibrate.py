@@ -111,8 +111,8 @@ def _forward(model: nn.Module, batch: Any) -> object:
 
 def _listen(path: str, layer: Layer, undo: ExitStack) -> Tracker:
     """Gives the layer, for the moment, a tracker that only collects."""
-    own, tracker = undo.enter_context(borrowed(layer, path)), Tracker()
-    tracker.path, tracker.in_window, tracker.masking = path, True, own.masking
+    own = undo.enter_context(borrowed(layer, path))
+    tracker = own.listener(path)
     undo.callback(setattr, layer, "_wholebatch", own)
     undo.callback(setattr, layer, "training", layer.training)
     layer._wholebatch, layer.training = tracker, True  # not train(), which would reach a subclass's dropout
@@ -122,7 +122,7 @@ def _listen(path: str, layer: Layer, undo: ExitStack) -> Tracker:
 def _store(layers: list[tuple[Tracker, Running]], peers: Any) -> bool:
     """Stores what the layers saw, and says whether that was anything."""
     widths = [len(running.mean) for _, running in layers]
-    moments = merge_layers([tracker.take() for tracker, _ in layers], widths, layers[0][1].mean.device)
+    moments = merge_layers([tracker.pending.take() for tracker, _ in layers], widths, layers[0][1].mean.device)
     if peers:
         purpose = tuple(
             f"{name(t.path)} (recalibration, {n} channels)" for (t, _), n in zip(layers, widths, strict=True)

@@ -22,7 +22,7 @@ class _Deferring(Layer):
 
     def _pending(self) -> Tensor:
         assert self.running_mean is not None
-        return merge_layers([list(self._wholebatch.pieces)], [len(self.running_mean)], self.running_mean.device)
+        return merge_layers([self._wholebatch.pending.pieces()], [len(self.running_mean)], self.running_mean.device)
 
     def _shown(self, values: Tensor) -> Tensor:
         assert self.running_mean is not None
@@ -66,17 +66,17 @@ class DeferredBatchNorm(_Deferring):
     @property
     def chunks(self) -> int:
         """Forwards per update."""
-        return self._wholebatch.chunks or 0
+        return self._wholebatch.settings.chunks or 0
 
     @chunks.setter
     def chunks(self, chunks: int) -> None:
         require_positive(chunks, "chunks")
-        self._wholebatch.chunks = chunks
+        self._wholebatch.configure(chunks=chunks)
 
     @property
     def tracked(self) -> int:
         """Forwards pending."""
-        return self._wholebatch.forwards
+        return self._wholebatch.pending.forwards()
 
     @property
     def counter(self) -> int:
@@ -117,7 +117,7 @@ class _UntilBackward(_Deferring):
 
     def _on_backward(self, _: Tensor) -> None:
         tracker, running = self._wholebatch, running_of(self)
-        if tracker.forwards and not tracker.in_window and running is not None:
+        if tracker.pending.forwards() and not tracker.pending.in_window() and running is not None:
             commit([(tracker, running)])
 
 
@@ -134,8 +134,7 @@ def _defers(layer: Any) -> bool:
 
 
 def _defer(layer: nn.Module, path: str | None, mixin: type, chunks: int | None) -> None:
-    tracker = adopt(layer, path, mixin)
-    tracker.chunks, tracker.only_patched = chunks, False
+    adopt(layer, path, mixin).configure(chunks=chunks, only_patched=False)
 
 
 def _twin(layer: DeferredBatchNorm) -> Any:

@@ -20,8 +20,8 @@ class _Handle:
         was_stock = not isinstance(layer, Layer)
         self._layer, self._path, self._active = layer, path, True
         self._tracker = adopt(layer, path)
-        self._tracker.patches += 1
-        self._tracker.only_patched |= was_stock
+        settings = self._tracker.settings
+        self._tracker.configure(patches=settings.patches + 1, only_patched=settings.only_patched or was_stock)
 
     def __enter__(self) -> "_Handle":
         return self
@@ -34,10 +34,10 @@ class _Handle:
         tracker = self._tracker
         if not self._active or vars(self._layer).get("_wholebatch") is not tracker:
             return
-        if tracker.patches == 1 and tracker.only_patched:
+        if tracker.settings.patches == 1 and tracker.settings.only_patched:
             refuse_in_window([(self._path, self._layer)], "remove the patch")
             release(self._layer)
-        tracker.patches -= 1
+        tracker.configure(patches=tracker.settings.patches - 1)
         self._active = False
 
 
