@@ -15,13 +15,26 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--all-models", action="store_true", help="run Exact on the full list of real models")
+    parser.addoption("--emulate-cuda", action="store_true", help="run the tests marked cuda on an emulated device")
+
+
+def pytest_configure(config):
+    if config.getoption("--emulate-cuda"):
+        from support import emulator
+
+        emulator.install()
 
 
 def pytest_runtest_setup(item):
+    emulated = item.config.getoption("--emulate-cuda")
     if item.get_closest_marker("all_models") and not item.config.getoption("--all-models"):
         pytest.skip("needs --all-models")
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+    if item.get_closest_marker("cuda") and not (emulated or torch.cuda.is_available()):
         pytest.skip("no GPU")
+    if item.get_closest_marker("emulated") and not emulated:
+        pytest.skip("needs --emulate-cuda")
+    if emulated and item.get_closest_marker("cuda") and "pool" in item.fixturenames:
+        pytest.skip("the emulated device cannot talk to other ranks")
 
 
 @pytest.fixture(autouse=True)
