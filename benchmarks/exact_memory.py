@@ -12,7 +12,7 @@ import torchvision
 from steps import stepper
 from timing import table
 from wholebatch._cli.memory import PeakMemory
-from wholebatch._exact.spill import Disk
+from wholebatch._exact.run.spill import File
 
 CASES = [
     ("unsplit", 64),
@@ -24,8 +24,8 @@ CASES = [
 
 def measure(method, batch, device):
     model, x = torchvision.models.resnet50().to(device), torch.randn(batch, 3, 224, 224, device=device)
-    sizes, end_stage = [0], Disk.end_stage
-    Disk.end_stage = lambda disk: (sizes.append(disk._end), end_stage(disk))
+    sizes, tidy = [0], File.tidy
+    File.tidy = lambda file: (sizes.append(file.size), tidy(file))
     with tempfile.TemporaryDirectory() as folder:
         step = stepper(model, x, method, spill=folder)
         with PeakMemory(device) as peak:

@@ -2,24 +2,12 @@
 
 import statistics
 import tempfile
-import time
 
 import torch
 import torchvision
 
-import wholebatch as wb
 from steps import stepper
 from timing import interleaved, speed, table, with_spread
-
-
-def capture_time(model, x):
-    """The first call's time less the second's, on input so small that little else takes any."""
-    exact, times = wb.Exact(model, 8), []
-    for _ in range(2):
-        start = time.perf_counter()
-        exact(x[..., :8, :8])
-        times.append(time.perf_counter() - start)
-    return times[0] - times[1]
 
 
 def report(device):
@@ -32,5 +20,4 @@ def report(device):
     rows = [
         [name, f"{statistics.median(times[name]):.2f}", with_spread(speed(times, name, "unsplit"))] for name in runs
     ]
-    text = table(["step", "seconds", "speed"], rows)
-    return f"{text}\n\nCapture adds {capture_time(model, x):.1f} s to the first call with each new shape."
+    return table(["step", "seconds", "speed"], rows)

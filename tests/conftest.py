@@ -1,3 +1,6 @@
+import os
+import tempfile
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -7,6 +10,11 @@ from support.pool import Pool
 
 pytest.register_assert_rewrite("support.oracle")
 
+# No test may reach the network, or write to the home directory.
+_SETTINGS = tempfile.TemporaryDirectory()
+os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=_SETTINGS.name)
+os.environ.update(LIGHTLY_DID_VERSION_CHECK="True", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -14,7 +22,6 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-models", action="store_true", help="run Exact on the full list of real models")
     parser.addoption("--emulate-cuda", action="store_true", help="run the tests marked cuda on an emulated device")
 
 
@@ -27,8 +34,6 @@ def pytest_configure(config):
 
 def pytest_runtest_setup(item):
     emulated = item.config.getoption("--emulate-cuda")
-    if item.get_closest_marker("all_models") and not item.config.getoption("--all-models"):
-        pytest.skip("needs --all-models")
     if item.get_closest_marker("cuda") and not (emulated or torch.cuda.is_available()):
         pytest.skip("no GPU")
     if item.get_closest_marker("emulated") and not emulated:

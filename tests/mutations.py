@@ -4,6 +4,7 @@ python tests/mutations.py
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -25,11 +26,42 @@ MUTATIONS = {
         "batchnorm/test_window.py",
     ),
     "the replay flag": ("_batchnorm/tracker.py", " or internals.is_replaying()", "", "batchnorm/test_checkpointing.py"),
-    "Exact's gradient correction": (
-        "_exact/backward.py",
-        "(sum_dy, sum_dy_xhat))",
-        "(sum_dy, 0 * sum_dy))",
+    "the gradient through the moments": (
+        "_exact/trace/batchnorm.py",
+        '"sum_dy_xhat": totals[1]}',
+        '"sum_dy_xhat": totals[0]}',
+        "exact/test_cases.py",
+    ),
+    "a mean over uneven micro-batches": (
+        "_exact/run/sweep.py",
+        "(stop - start) / sweep.batch",
+        "sweep.microbatch / sweep.batch",
         "exact/test_steps.py",
+    ),
+    "a view's offset in a micro-batch": ("_exact/layout.py", " + view.offset % run)", ")", "exact/test_steps.py"),
+    "the rule for an axis": (
+        "_exact/rules/step.py",
+        "if split.axis in axes:",
+        "if False:",
+        "exact/test_whole.py",
+    ),
+    "the snapshot of a real tensor": (
+        "_exact/trace/deferral.py",
+        "storage.snapshot(tensors[read.position])",
+        "tensors[read.position]",
+        "exact/test_cases.py",
+    ),
+    "the copy before a write in place": (
+        "_exact/run/sweep.py",
+        "memory if reusable else flat(memory).clone()",
+        "memory",
+        "exact/test_programs.py",
+    ),
+    "the seed of a recomputed draw": (
+        "_exact/run/sweep.py",
+        "hash((op.seed, start))",
+        "torch.seed() % 2**60",
+        "exact/test_block.py",
     ),
 }
 
@@ -39,9 +71,9 @@ def caught(file, right, wrong, tests):
         source = Path(shutil.copytree(ROOT / "src" / "wholebatch", Path(folder, "wholebatch")), file)
         assert source.read_text().count(right) == 1, f"{file} no longer holds {right!r}"
         source.write_text(source.read_text().replace(right, wrong))
-        command = [sys.executable, "-m", "pytest", "-xq", ROOT / "tests" / tests]
+        command = [sys.executable, "-m", "pytest", "-xq", "--tb=line", "-m", "not cuda", ROOT / "tests" / tests]
         result = subprocess.run(command, env={**os.environ, "PYTHONPATH": folder}, capture_output=True, text=True)
-    return result.returncode == 1 and "AssertionError" in result.stdout
+    return result.returncode == 1 and re.search(r"AssertionError|: assert ", result.stdout) is not None
 
 
 if __name__ == "__main__":

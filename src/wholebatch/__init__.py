@@ -7,7 +7,8 @@ from wholebatch._batchnorm.masked import masked
 from wholebatch._batchnorm.pause import paused
 from wholebatch._batchnorm.window import accumulate
 from wholebatch._errors import WholebatchError
-from wholebatch._exact.module import Exact
+from wholebatch._exact.block import exact
+from wholebatch._exact.wrapper import Exact
 from wholebatch._kernels import get_backend, set_backend
 from wholebatch._tools.audit import audit
 from wholebatch._tools.recalibrate import recalibrate
@@ -24,6 +25,7 @@ __all__ = [
     "audit",
     "compat",
     "convert",
+    "exact",
     "get_backend",
     "masked",
     "paused",

@@ -231,11 +231,20 @@ def test_a_bad_mask(mask, words):
     assert unchanged(model, before)
 
 
-def test_stock_layers_and_exact_are_refused():
-    x, mask = padded([6, 2], torch.float32)
+def test_stock_layers_are_refused():
+    _, mask = padded([6, 2], torch.float32)
     with pytest.raises(wb.WholebatchError, match="layer '1' is not converted"), wb.masked(stack(), mask):
         pass
-    exact = wb.Exact(wb.convert(stack()), 1)
-    exact(x)
-    with pytest.raises(wb.WholebatchError, match=r"masked.*layer '1'"), wb.masked(exact, mask):
-        exact(x)
+
+
+@pytest.mark.parametrize("microbatch", [1, 2])
+def test_under_exact(device, microbatch):
+    (model, oracle), (x, mask) = pair(nn.BatchNorm1d(3), device=device), padded([6, 2, 4], torch.float64)
+    x, mask = x.to(device), mask.to(device)
+    with wb.masked(model, mask):
+        y, dx = step(wb.Exact(model, microbatch), x)
+    for actual, expected in zip((y, dx), step(oracle, x.transpose(1, 2)[mask]), strict=True):
+        close(actual.transpose(1, 2)[mask], expected)
+        assert not actual.transpose(1, 2)[~mask].any()
+    same_gradients(model, oracle)
+    same_buffers(model, oracle)

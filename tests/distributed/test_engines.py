@@ -1,5 +1,6 @@
 """PyTorch's own distributed engines: DDP, FSDP2 and pipelining."""
 
+import copy
 from contextlib import nullcontext
 
 import pytest
@@ -12,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import wholebatch as wb
-from support.oracle import close, loss, network, pair, same_buffers, same_gradients, skewed, updates
+from support.oracle import close, loss, network, pair, randomised, same_buffers, same_gradients, skewed, updates
 from support.pool import identical_everywhere, on_ranks, sum_gradients
 
 
@@ -191,9 +192,63 @@ def test_ddp_around_exact_with_ranks_as_one_batch(rank, device, sizes):
             same_buffers(model, oracle)
 
 
+@pytest.mark.parametrize("sizes", [(5, 3), (1, 6), (4, 0)], ids=str)
+@pytest.mark.parametrize("form", ["wrapper", "forward", "run"])
+@on_ranks()
+def test_ranks_that_differ_in_batch_microbatch_and_what_their_loss_reads(rank, device, form, sizes):
+    from exact.test_steps import Net
+
+    def forward(m, x):
+        y = m.a(m.conv(x))
+        if m.reads:
+            y.sum().item()
+            y.register_hook(lambda gradient: gradient.tolist() and None)
+        return m.c(m.conv2(m.b(m.conv(y).tanh()))) + m.a(x * 2)
+
+    def own_loss(y, rank):
+        return loss(y) if rank else loss(y[y > 0.1]) * 2
+
+    model, oracle = pair(Net(forward, reads=rank == 0), device=device, sync="full")
+    for each in (model, oracle):
+        del each.flat, each.linear, each.token
+    microbatch = 2 + rank * (form != "run")
+    # Buckets of one parameter each are sent as soon as their gradients arrive.
+    ddp = DistributedDataParallel(wb.Exact(model, microbatch) if form == "wrapper" else model, bucket_cap_mb=1e-6)
+    optimizers = [torch.optim.SGD(each.parameters(), 1e-3) for each in (model, oracle)]
+    with wb.exact(ddp, microbatch) if form == "run" else nullcontext():
+        for _ in range(3):
+            pieces = skewed(sizes, 4, 4, 4, device=device)
+            with wb.exact(ddp, microbatch) if form == "forward" else nullcontext():
+                y = ddp(pieces[rank])
+            (own_loss(y, rank) * len(sizes)).backward()
+            sum(own_loss(part, i) for i, part in enumerate(oracle(torch.cat(pieces)).split(sizes))).backward()
+            same_gradients(model, oracle)
+            same_buffers(model, oracle)
+            for optimizer in optimizers:
+                optimizer.step(), optimizer.zero_grad()
+
+
 @on_ranks(2)
-def test_exact_refuses_engines_inside_it(rank):
-    mesh = init_device_mesh("cpu", (2,))
-    for inner in (DistributedDataParallel(network()), fully_shard(network(), mesh=mesh)):
-        with pytest.raises(wb.WholebatchError, match=r"layer '0'.*DDP\(Exact"):
-            wb.Exact(nn.Sequential(inner), 2)(torch.randn(4, 3, 2, 2))
+def test_exact_synchronises_a_stock_sync_batch_norm(rank):
+    oracle = randomised(network()).double()
+    model, pieces = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(oracle)), skewed([3, 4], 3, 2, 2)
+    y, expected = wb.Exact(model, 2)(pieces[rank]), oracle(torch.cat(pieces))
+    loss(y).backward(), loss(expected).backward()
+    sum_gradients(model)
+    same_gradients(model, oracle)
+    same_buffers(model, oracle)
+    assert type(model[1]) is nn.SyncBatchNorm
+
+
+@on_ranks(2)
+def test_fsdp_is_refused_inside_exact_and_works_before_it(rank):
+    mesh, x = init_device_mesh("cpu", (2,)), torch.randn(6, 3, 2, 2).double().requires_grad_()
+    with pytest.raises(wb.WholebatchError, match=r"layer '0'.*FSDP.*DistributedDataParallel"):
+        wb.Exact(nn.Sequential(fully_shard(network(), mesh=mesh)), 2)(x)
+    front, model = nn.Conv2d(3, 3, 1).double(), network().double()
+    oracle = copy.deepcopy(nn.Sequential(front, model))
+    fully_shard(front, mesh=mesh)
+    with wb.exact(model, 2):
+        loss(model(front(x)).tanh()).backward()
+    loss(oracle(x).tanh()).backward()
+    close(front.weight.grad.full_tensor(), oracle[0].weight.grad)

@@ -7,14 +7,16 @@ from contextlib import contextmanager, suppress
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 import wholebatch as wb
-from exact.test_steps import GRAPHS, Net, batch, check, dense, residual, twins
+from exact.test_steps import GRAPHS, Net, batch, check, residual, twins
 from support.oracle import loss, snapshot, step, unchanged
-from wholebatch._exact.spill import Disk
+from wholebatch._exact.run.spill import File
+from wholebatch._exact.trace import passes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 VALUE = 6 * 64 * 8  # the bytes of one activation, for a batch of 6
@@ -36,23 +38,30 @@ def test_a_directory_gives_the_same_results(device, graph, tmp_path):
     assert not files(tmp_path)
 
 
+def joined(m, x):
+    features = [m.conv(x)]
+    for layer in (m.a, m.b, m.c):
+        features.append(F.adaptive_avg_pool2d(m.conv2(layer(torch.cat(features, 2)).relu()), 4))
+    return features[-1]
+
+
 @pytest.mark.parametrize(
     ("graph", "values"),
-    [(residual, 5), (dense, 3), (lambda m, x: m.b(m.conv(m.a(x).relu())), 1), (lambda m, x: m.conv(x), 0)],
-    ids=["three convolutions and two skips", "each feature once", "not the input", "nothing"],
+    [(residual, 4), (joined, 3), (lambda m, x: m.b(m.conv(m.a(x).relu())), 1), (lambda m, x: m.conv(x), 0)],
+    ids=["three convolutions and a skip", "each feature once", "not the input", "nothing"],
 )
 def test_only_what_later_stages_need_is_spilled(graph, values, tmp_path):
     y = twins(Net(graph), spill=tmp_path)[0](batch(6))
-    (file,) = files(tmp_path)
-    assert (file.st_size, file.st_nlink, file.st_mode & 0o077) == (values * VALUE, 0, 0)
+    found = [(file.st_size, file.st_nlink, file.st_mode & 0o077) for file in files(tmp_path)]
+    assert found == [(values * VALUE, 0, 0)] * bool(values)
     del y  # an abandoned forward
     assert not files(tmp_path)
     assert not os.listdir(tmp_path)
 
 
 def test_the_file_shrinks_in_backward_and_stays_small_without_gradients(tmp_path, monkeypatch):
-    sizes, put = [], Disk.put
-    monkeypatch.setattr(Disk, "put", lambda *args: (put(*args), sizes.append(files(tmp_path)[0].st_size / VALUE)))
+    sizes, put = [], File.put
+    monkeypatch.setattr(File, "put", lambda *args: (put(*args), sizes.append(files(tmp_path)[0].st_size / VALUE))[0])
     exact, _ = twins(
         nn.Sequential(*(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)) for _ in range(10))), spill=tmp_path
     )
@@ -100,28 +109,33 @@ def test_a_directory_is_made_if_it_can_be(tmp_path):
 
 
 def test_an_interruption_frees_the_file_at_once(tmp_path, monkeypatch):
-    def interrupt(*_, **__):
-        raise KeyboardInterrupt
+    def interrupt(*args, **kwargs):
+        calls.append(None)
+        if len(calls) == 8:
+            raise KeyboardInterrupt
+        return passes_for(*args, **kwargs)
+
+    calls, passes_for = [], passes.passes_for
 
     exact, _ = twins(Net(residual), spill=tmp_path)
     before = snapshot(exact)
-    monkeypatch.setattr(Disk, "get", interrupt)
+    monkeypatch.setattr(passes, "passes_for", interrupt)
     with pytest.raises(KeyboardInterrupt) as held:
         exact(batch())
-    assert held.traceback
-    assert not files(tmp_path)
+    assert not files(tmp_path), held  # while the traceback still holds the frames
     assert unchanged(exact, before)
 
 
-@given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 4), st.permutations(range(3))), max_size=40))
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(1, 24)), max_size=40))
 def test_the_file_returns_what_was_put_in(tmp_path, actions):
-    disk, held = Disk(str(tmp_path)), {}
-    for key, size, order in actions:
+    file, held = File(str(tmp_path)), {}
+    for key, size in actions:
         if key in held:
-            assert torch.equal(disk.get(key, last=True), held.pop(key))
+            assert torch.equal(held[key][0].get(), held.pop(key)[1])
         else:
-            held[key] = torch.randn(size, 2, 3).bfloat16().permute(order)
-            disk.put(key, held[key])
-    assert all(torch.equal(disk.get(key, last=True), tensor) for key, tensor in held.items())
+            tensor = torch.randn(size).bfloat16()
+            held[key] = file.put(tensor), tensor
+    assert all(torch.equal(waiting.get(), tensor) for waiting, tensor in held.values())
+    held.clear()
+    file.tidy()
     assert files(tmp_path)[0].st_size == 0
-    disk.close()

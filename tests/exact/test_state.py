@@ -1,4 +1,4 @@
-"""`Exact` reuses a graph only while the Python state behind it is unchanged."""
+"""`Exact` runs the model's Python at every call, so no state can go stale."""
 
 import copy
 import functools
@@ -84,7 +84,6 @@ def test_state_in_a_librarys_objects_is_noticed(name):
     for _ in range(2):
         check(exact, oracle, batch()), check(exact, oracle, batch())
         change(exact), change(oracle)
-    assert bool(exact._captured) == (name != "a buffer of bytes")
 
 
 class Slotted:
@@ -206,13 +205,12 @@ def test_python_side_effects_and_draws_happen_once_a_call(middle):
         close(*found)
 
 
-def test_a_plan_is_reused_and_a_step_reads_nothing_back():
+def test_a_step_reads_nothing_back():
     wb.set_backend("portable")
     exact, x = wb.Exact(Net(residual), 2), batch(dtype=torch.float32)
     step(exact, x)
-    exact.a.momentum = None
+    wb.convert(exact.a).momentum = None  # a stock layer would read its counter
     found = operators(partial(step, exact, x))
-    assert len(exact._captured) == 1
     assert not READS & found.keys()
     # Three layers on three pieces: no convolution is computed twice.
     assert (found["convolution"], found["convolution_backward"]) == (9, 9)

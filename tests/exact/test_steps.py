@@ -27,6 +27,7 @@ from support.oracle import (
     unchanged,
     updates,
 )
+from support.twins import Kernels
 from wholebatch._torch.trees import tensors_of
 
 
@@ -430,7 +431,7 @@ def test_two_forwards_a_retained_graph_and_a_wrapped_backbone(device):
 def test_a_parameter_changed_before_backward_is_an_error():
     exact, _ = twins(Net(residual))
     y = exact(batch())
-    nn.init.ones_(exact.b.bias)
+    nn.init.ones_(exact.b.weight)
     with pytest.raises(RuntimeError, match="inplace"):
         loss(y).backward()
 
@@ -451,6 +452,8 @@ def test_checkpointing(kind, where):
         pytest.skip("PyTorch refuses to cache a tensor that is written afterwards, as a joined output is")
     inner = randomised(plain_network()).double()
     oracle, x = copy.deepcopy(inner), torch.randn(5, 3, 2, 2).double()
+    if kind == "selective, saving everything":  # it would cache a stock layer's counter, which is then written
+        wb.convert(inner)
     if where == "inside":
         KINDS[kind](nn.Sequential())  # imports its library
         forward = wb.Exact(Net(lambda m, x: KINDS[kind](m.inner)(x), inner=inner), 2)
@@ -519,3 +522,28 @@ def test_copies_are_independent(duplicate):
 def test_the_batch_may_stay_on_the_cpu():
     exact, oracle = twins(Net(residual), device="cuda")
     same_step(exact, oracle.cpu(), batch())
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize(
+    "options", [{}, {"batch_first": True, "bidirectional": True, "num_layers": 2}, {"bias": False}]
+)
+@pytest.mark.parametrize("first", [True, False], ids=["first layer", "later layer"])
+def test_fused_recurrent_kernels(device, kind, options, first):
+    """In float32, where the CPU has one too. On a GPU the kernel's own rounding is that of TF32."""
+
+    def forward(m, x):
+        sequence = tokens(x if first else m.a(x))
+        return tensors_of(m.rnn(sequence if m.rnn.batch_first else sequence.transpose(0, 1)))
+
+    model, found = Net(forward, rnn=kind(4, 3, **options)).to(device), []
+    x = batch(device=device, dtype=torch.float32)
+    for each in (copy.deepcopy(model).to(device), wb.Exact(model, 2)):
+        with Kernels() as kernels:
+            results = each(leaf := x.clone().requires_grad_())
+            sum(map(loss, results)).backward()
+        found.append([results, leaf.grad, [p.grad for p in each.parameters()]])
+    torch.testing.assert_close(found[1], found[0], rtol=2e-3, atol=2e-3)
+    fused = "_cudnn_rnn" if device.type == "cuda" else "mkldnn_rnn_layer"
+    if kernels.rows[fused]:  # three micro-batches for each, and again in backward
+        assert len(kernels.rows[fused]) == 2 * len(kernels.rows[f"{fused}_backward"]) >= 6

@@ -5,9 +5,10 @@ import sys
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
-from wholebatch._torch import internals, regions
+from wholebatch._torch import dispatch, internals, regions
 
 
 def observed(question, run):
@@ -116,25 +117,11 @@ def test_the_clock_and_versions():
     assert regions.version(y) + 1 == regions.version(y.add_(1))
 
 
-def test_schemas_and_fake_tensors():
-    aten = torch.ops.aten
-    assert internals.schema_of(aten.add_.Tensor)[:4] == ("add", ("self", "other", "alpha"), {"alpha": 1}, ("self",))
-    assert internals.schema_of(aten.permute.default).returns_view
-    assert [internals.is_composite(op) for op in (aten.linear.default, aten.addmm.default)] == [True, False]
-    with internals.fake_tensors():
+def test_fake_tensors_are_recognised():
+    with FakeTensorMode():
         assert internals.is_fake(torch.ones(2))
-        with pytest.raises(internals.NeedsValues):
-            torch.empty(2).nonzero()
-        with internals.real_tensors():
+        with dispatch.aside():
             assert not internals.is_fake(torch.ones(2))
-
-
-def test_a_backward_pass_knows_whether_it_keeps_the_graph():
-    y, answers = torch.ones((), requires_grad=True) * 2, []
-    y.register_hook(lambda _: answers.append(internals.keeps_graph()))
-    y.backward(retain_graph=True)
-    y.backward()
-    assert answers == [True, False]
 
 
 def test_a_missing_name_says_which_version_is_needed():

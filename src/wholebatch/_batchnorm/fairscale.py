@@ -3,6 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
+
+from wholebatch._torch.internals import forward_hook_tables
+
 
 class _Muted:
     """Holds the hook's place, so that `revert` can put it back."""
@@ -17,6 +21,10 @@ class _Muted:
 def mute(hook: Any) -> Any:
     home, title = str(getattr(hook, "__module__", "")), getattr(hook, "__qualname__", "")
     return _Muted(hook) if home.startswith("fairscale.") and title.startswith("patch_batchnorm.") else hook
+
+
+def is_patched(layer: nn.Module) -> bool:
+    return any(mute(hook) is not hook for hook in forward_hook_tables(layer)[0].values())
 
 
 def unmute(hook: Any) -> Any:

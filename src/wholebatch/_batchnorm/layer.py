@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from wholebatch._batchnorm import fairscale, normalise
-from wholebatch._batchnorm.masks import mask_for, masked_exact
+from wholebatch._batchnorm.masks import mask_for
 from wholebatch._batchnorm.running import Running
 from wholebatch._batchnorm.settings import Settings
 from wholebatch._batchnorm.tracker import Tracker, check_mask, note, record
@@ -149,8 +149,6 @@ def _mask(tracker: Tracker, x: Tensor) -> Tensor | None:
             check_mask(tracker.handle, tracker.masking.token)
     else:
         block = tracker.masking.choose(tracker.path)
-    if block is not None and tracker.divert is not None:
-        raise masked_exact(tracker.path)
     return None if block is None else mask_for(block, x)
 
 
@@ -167,8 +165,6 @@ def _by_batch(layer: Layer, x: Tensor, mean: Tensor | None, weight: Tensor | Non
     if layer.eps <= 0:
         raise BadValue(f"{name(tracker.path)} has eps={layer.eps}. It must be positive in training.")
     weight, bias = _widen(layer, weight, x, dtype), _widen(layer, layer.bias, x, dtype)
-    if tracker.divert is not None:
-        return tracker.divert(x, weight, bias)
     if not compiling and layer.training and tracker.pending.in_window() and not tracker.pending.pools_for(mean):
         _check_target(layer, mean)
     if not layer.training:  # frozen, with no running statistics

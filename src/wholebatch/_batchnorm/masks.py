@@ -70,12 +70,6 @@ def lost_mask(path: str | None, reason: str) -> WholebatchError:
     )
 
 
-def masked_exact(path: str | None) -> WholebatchError:
-    return WholebatchError(
-        f"Exact cannot reproduce masked(), which is in force on {name(path)}. Call its `.module` directly."
-    )
-
-
 def mask_for(block: Block, x: Tensor) -> Tensor | None:
     """The block's mask for the input `x`, shaped to broadcast against it."""
     mask = block.mask if isinstance(block.mask, Tensor) else block.mask(block.path, x)

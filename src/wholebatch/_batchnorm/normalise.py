@@ -4,7 +4,7 @@ A `handle` names the layer whose ranks take part. Without one the passes are loc
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,8 @@ from wholebatch._kernels import native, portable
 from wholebatch._kernels.moments import count_of, widest, working_dtype
 from wholebatch._kernels.portable import per_channel
 from wholebatch._torch import internals
+
+Sums = tuple[Tensor, Tensor]
 
 
 def batch_norm(
@@ -51,7 +53,7 @@ def one_value(path: str | None, shape: Sequence[int], where: str = "") -> BadVal
     )
 
 
-def _tracker(handle: Tensor) -> Tracker:
+def tracker_of(handle: Tensor) -> Tracker:
     tracker = find(handle)
     if tracker is None:
         raise WholebatchError("a synchronised layer was deleted while a compiled graph still used it. Keep it alive.")
@@ -63,27 +65,42 @@ def _collective(tracker: Tracker, phase: str, width: int) -> tuple[dist.ProcessG
     return (group, (tracker.describe(group, phase, width),)) if group else None
 
 
-def pooled_moments(tracker: Tracker, moments: Tensor, shape: Sequence[int], masked: bool = False) -> Tensor:
-    """The moments to normalise by, given those of this rank's input, which has that `shape`."""
-    moments = moments.to(widest(moments.device)).contiguous()
-    if collective := _collective(tracker, "replay" if internals.is_replaying() else "forward", shape[1]):
+def pooling_moments(tracker: Tracker, shape: Sequence[int], masked: bool) -> Callable[[Tensor], Tensor]:
+    """A function from the moments of this rank's input, which has that `shape`, to those to normalise by.
+
+    Under `exact` it is called later, so whatever depends on the time of the forward is settled here.
+    """
+    collective = _collective(tracker, "replay" if internals.is_replaying() else "forward", shape[1])
+    if collective:
         ranks.refuse_join(tracker.path)
-        moments = ranks.merge_across(collective[0], moments, collective[1])
-    if masked or math.prod(shape) < 2 * shape[1]:  # otherwise the total is known to be enough
-        error = one_value(tracker.path, shape, " over all ranks" * bool(collective) + " outside the padding" * masked)
-        if (collective or masked) and not moments.is_cpu:
-            internals.assert_on_device(moments[0, 0] != 1, str(error))
-        elif moments[0, :1].tolist() == [1]:
-            raise error
-    return moments
+
+    def pool(moments: Tensor) -> Tensor:
+        moments = moments.to(widest(moments.device)).contiguous()
+        if collective:
+            moments = ranks.merge_across(collective[0], moments, collective[1])
+        if masked or math.prod(shape) < 2 * shape[1]:  # otherwise the total is known to be enough
+            where = " over all ranks" * bool(collective) + " outside the padding" * masked
+            error = one_value(tracker.path, shape, where)
+            if (collective or masked) and not moments.is_cpu:
+                internals.assert_on_device(moments[0, 0] != 1, str(error))
+            elif moments[0, :1].tolist() == [1]:
+                raise error
+        return moments
+
+    return pool
 
 
-def pooled_sums(tracker: Tracker, sums: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    """The gradient sums that go with `pooled_moments`. Even if this rank needs no input gradient, another may."""
-    if collective := _collective(tracker, "backward", len(sums[0])):
+def pooling_sums(tracker: Tracker, width: int) -> Callable[[Sums], Sums] | None:
+    """The same for the gradient sums, if there are other ranks. Even if this one needs no input gradient, they may."""
+    collective = _collective(tracker, "backward", width)
+    if collective is None:
+        return None
+
+    def pool(sums: Sums) -> Sums:
         both = ranks.add_across(collective[0], torch.stack(sums), collective[1])
         return both[0], both[1]
-    return sums
+
+    return pool
 
 
 def _like(x: Tensor, result: Tensor) -> Tensor:
@@ -99,7 +116,7 @@ def _forward(
     passes = kernels.passes_for(x, weight, bias)
     with internals.bookkeeping():
         local = passes.moments(x) if mask is None else portable.masked_moments(x, mask)
-        moments = pooled_moments(_tracker(handle), local, x.shape, mask is not None)
+        moments = pooling_moments(tracker_of(handle), x.shape, mask is not None)(local)
         return _like(x, passes.normalise(x, moments, weight, bias, eps)), moments
 
 
@@ -111,7 +128,8 @@ def _backward(
     passes = kernels.passes_for(x, weight)
     with internals.bookkeeping():
         sums = passes.gradient_sums(dy, x, moments, eps)
-        totals = sums if handle is None else pooled_sums(_tracker(handle), sums)
+        pool = None if handle is None else pooling_sums(tracker_of(handle), x.shape[1])
+        totals = sums if pool is None else pool(sums)
         dx = _like(x, passes.input_gradient(dy, x, moments, weight, *totals, eps)) if needs_dx else x.new_empty(0)
     return dx, *sums
 
@@ -208,7 +226,7 @@ def _differentiable_backward(
     dy, centred = dy.to(dtype), x.to(dtype) - per_channel(moments[1].to(dtype), x)
     centred = centred if mask is None else centred * mask
     sums = totals = [term.sum(axes) for term in (dy, dy * centred, centred, centred.square())]
-    if handle is not None and (collective := _collective(_tracker(handle), "higher derivative", x.shape[1])):
+    if handle is not None and (collective := _collective(tracker_of(handle), "higher derivative", x.shape[1])):
         totals = _AddAcross.apply(torch.stack(sums), *collective).unbind()
     mean_dy, mean_product, drift, mean_square = (total / count for total in totals)
     # `drift` is zero but for rounding, so nothing cancels here. It is kept for its derivative.

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from wholebatch._batchnorm.layer import Layer
 from wholebatch._batchnorm.models import TemporaryHook, batch_norms
-from wholebatch._torch.internals import bookkeeping, copy_all, real_tensors
+from wholebatch._torch.internals import bookkeeping, copy_all
 
 _stock_pauses: list[nn.Module] = []
 
@@ -51,7 +51,7 @@ def _undo_updates(layer: Any) -> Iterator[None]:
 
     def restore() -> None:
         if saved:
-            with real_tensors(), bookkeeping():  # even while Exact is capturing
+            with bookkeeping():
                 copy_all([getattr(layer, key) for key in saved], list(saved.values()))
 
     save()

@@ -42,7 +42,6 @@ class Tracker:
         self.settings = settings or Settings()
         self.pending = Pending()
         self.masking: Masking | None = None
-        self.divert: Callable[[Tensor, Tensor | None, Tensor | None], Tensor] | None = None  # while Exact captures
         self._numbers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
         # Operators take tensors, not objects. The key is random because an exported graph may outlive the process.

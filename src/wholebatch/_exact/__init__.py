@@ -1,1 +1,1 @@
-"""`Exact`: a model is captured as a graph, its batch axis is followed, and it runs stage by stage."""
+"""Any training step, one micro-batch at a time. docs/architecture.md follows a step through these modules."""

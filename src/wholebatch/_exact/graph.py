@@ -1,139 +1,130 @@
-"""A captured forward pass: ATen operators on immutable values, with the shapes of the whole batch."""
+"""What a step records: operators that have not run, and the values that they would give.
+
+A value holds the operator that makes it, and an operator holds its inputs. Nothing points the other way but weak
+references, so whatever no tensor can still ask for is freed at once, with no help from the garbage collector.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from wholebatch._batchnorm.tracker import Tracker
-from wholebatch._errors import WholebatchError
+from wholebatch._exact.layout import Layout, Split, View
+
+if TYPE_CHECKING:
+    from wholebatch._exact.run.pieces import Pieces
+    from wholebatch._exact.run.spill import Spill
+
+Position = tuple[str, int | None]  # an argument, and an index if it is a list
+
+_serial = itertools.count()
 
 
-class Split(NamedTuple):
-    """Where a tensor keeps its samples: along `axis`, read as (outer, batch, inner).
+class Summed(NamedTuple):
+    """A result that is combined over the micro-batches: by "add", "mean", "max", "min", or as BatchNorm "moments"."""
 
-    Frames folded into the batch axis make `inner`; time-major folding, or batches joined end to end, make `outer`.
-    """
-
-    axis: int
-    outer: int = 1
+    how: str = "add"
 
 
 class PerSample(NamedTuple):
-    """A size argument that is proportional to the number of samples."""
+    """An argument that is proportional to the number of samples in the micro-batch."""
 
-    size: int
-
-
-@dataclass(eq=False, slots=True)
-class Value:
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-    op: Op | None = None  # None for a tensor that comes from outside
-    batched: bool = False  # it depends on the batch
-    differentiable: bool = False
-    split: Split | None = None  # None if it is only ever computed whole
-    whole: Value | None = None  # what it is sliced from, if it is not computed piece by piece
-    order: list[int] | None = None  # for an output: its axes in memory, outermost first
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+    size: float
 
 
-class Site(NamedTuple):
-    """One call of a BatchNorm layer that normalises by batch statistics."""
+class Read(NamedTuple):
+    """How an operator takes one tensor argument."""
 
-    layer: Any
-    tracker: Tracker
-    eps: float
-    records: bool
+    position: Position
+    view: View | None  # of the input's memory; None for the input as it is
+    split: Split | None  # None if every micro-batch takes all of it
+    written: bool
 
 
-@dataclass(eq=False, slots=True)
-class Op:
-    name: str  # without the underscore of an in-place form
+class Made(NamedTuple):
+    """One value that an operator makes."""
+
+    layout: Layout
+    placement: Split | Summed | None  # None if the operator runs whole
+    result: int | None  # its index among the operator's results, or
+    read: int | None = None  # that of the argument that is overwritten
+
+
+class Recipe(NamedTuple):
+    """How to run an operator on micro-batches. It serves every call with the same shapes, whatever the numbers."""
+
+    name: str
     target: Callable[..., Any]
-    arguments: dict[str, Any]
-    place: str
-    outputs: list[Value] = field(default_factory=list)
-    defaults: Mapping[str, Any] = field(default_factory=dict)
-    grad: bool = True  # autograd was on
-    random: bool = False
-    pointwise: bool = False
-    writes: bool = False  # the target overwrites its first argument, so it must be given a copy or the only use
-    aliases: bool = False  # the result may share its first argument's memory
-    site: Site | None = None
-
-    def inputs(self) -> Iterator[Value]:
-        for argument in self.arguments.values():
-            for item in argument if isinstance(argument, list) else (argument,):
-                if isinstance(item, Value):
-                    yield item
-
-    def bind(self, tensors: Mapping[Value, Tensor], samples: int) -> dict[str, Any]:
-        return {key: _fill(argument, tensors, samples) for key, argument in self.arguments.items()}
-
-    def run(self, tensors: dict[Value, Tensor], samples: int = 0, *, in_place: bool = False) -> None:
-        """Adds this operator's results to `tensors`."""
-        arguments = self.bind(tensors, samples)
-        if self.writes and not in_place:
-            first = next(iter(arguments))
-            arguments[first] = arguments[first].clone()
-        if self.grad or not torch.is_grad_enabled():
-            results = tensors_in(self.target(**arguments))
-        else:
-            with torch.no_grad():
-                results = [result.detach() for result in tensors_in(self.target(**arguments))]
-        tensors.update(zip(self.outputs, results, strict=True))
+    batch: int  # 0 if it runs whole, once its inputs exist
+    reads: tuple[Read, ...]
+    made: tuple[Made, ...]
+    results: tuple[Any, ...]  # what the caller gets: an index into `made`, a Position, a Layout of zeros or (constant,)
+    is_tuple: bool
+    changes: tuple[tuple[Position, Any], ...]
+    dropped: tuple[str, ...]
+    blank: bool  # the target fills `self`, a new tensor in the result's layout
+    finish: Callable[..., Any] | None  # turns the combined sums into the results
+    cheap: bool  # it costs about as much as reading its input
+    random: bool
+    sums: bool
+    views: dict[int, Any]  # a memo for the executor, by number of samples
 
 
-def _fill(item: Any, tensors: Mapping[Value, Tensor], samples: int) -> Any:
-    kind = type(item)
-    if kind is Value:
-        return tensors[item]
-    if kind is list:
-        return [_fill(part, tensors, samples) for part in item]
-    return item.size * samples if kind is PerSample else item
+class Options(NamedTuple):
+    microbatch: int
+    spill: Spill
 
 
-def tensors_in(result: Any) -> list[Tensor]:
-    return [item for item in (result if isinstance(result, tuple | list) else (result,)) if isinstance(item, Tensor)]
+class Value:
+    """One state of one tensor's memory. It is a whole `tensor`, or `pieces`, or has yet to be made by `op`."""
+
+    __slots__ = ("__weakref__", "holders", "layout", "loose", "op", "options", "pieces", "tensor", "users")
+
+    def __init__(self, layout: Layout, op: Op) -> None:
+        self.layout = layout
+        self.op: Op | None = op
+        self.options = op.options
+        self.loose = op.loose
+        self.tensor: Tensor | None = None
+        self.pieces: Pieces | None = None
+        self.users: list[weakref.ref[Op]] = []
+        self.holders: list[weakref.ref[Any]] = []  # the storages whose contents these now are
 
 
-def needed_for(values: Iterable[Value], ops: list[Op], known: Callable[[Value], bool] = lambda _: False) -> list[Op]:
-    """Those of `ops` that it takes to compute `values`, given the `known` ones, in order."""
-    found, waiting = set(), list(values)
-    while waiting:
-        value = waiting.pop()
-        if value.op is not None and value.op not in found and not known(value):
-            found.add(value.op)
-            waiting += value.op.inputs()
-    return [op for op in ops if op in found]
+class Op:
+    __slots__ = (
+        "__weakref__", "arguments", "backward", "inputs", "loose", "options", "ordered", "outputs", "ran", "recipe",
+        "seed", "serial",
+    )  # fmt: skip
 
+    def __init__(
+        self,
+        recipe: Recipe,
+        arguments: dict[str, Any],
+        inputs: list[Value | Tensor],
+        options: Options,
+        backward: bool,
+        loose: bool,
+        ordered: bool,
+    ) -> None:
+        self.recipe, self.arguments, self.options, self.backward = recipe, arguments, options, backward
+        self.inputs = inputs  # one for each read. A tensor is a snapshot of a real one
+        self.loose = loose  # it descends from no layer, only from the likes of `torch.zeros(batch, ...)`
+        self.outputs: list[weakref.ref[Value]] = []
+        self.serial = next(_serial)
+        self.seed = 0
+        self.ordered = ordered  # it talks to other ranks, which expect such operators in the order of the program
+        self.ran = False
+        reference = weakref.ref(self)
+        for value in inputs:
+            if type(value) is Value:
+                value.users.append(reference)
 
-@dataclass
-class Graph:
-    ops: list[Op]
-    inputs: list[Value]  # one for each distinct tensor argument
-    constants: dict[Value, Tensor]  # parameters, buffers and any other tensors that the model holds
-    outputs: list[Value]
-    reusable: bool  # false if the same arguments might give another graph next time
-
-
-def module_name(path: str, module: nn.Module) -> str:
-    return f"{f'layer {path!r}' if path else 'the model'} ({type(module).__name__})"
-
-
-def refusal(place: str, what: str, remedy: str) -> WholebatchError:
-    return WholebatchError(f"Exact cannot reproduce {place}: {what}. {remedy}.")
+    def make(self) -> list[Value]:
+        values = [Value(made.layout, self) for made in self.recipe.made]
+        self.outputs = [weakref.ref(value) for value in values]
+        return values

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from wholebatch._errors import WholebatchError
+from wholebatch._torch.storage import Ordinary
 
 try:
     import wholebatch._kernels._cpu as _cpu
@@ -46,7 +47,7 @@ def _layout(x: Tensor) -> torch.memory_format | None:
 def covers(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> bool:
     return (
         x.is_cpu
-        and type(x) in _PLAIN
+        and (type(x) in _PLAIN or isinstance(x, Ordinary))
         and x.dtype in _DTYPES
         and x.layout == torch.strided
         and x.numel() > 0

@@ -15,10 +15,10 @@ def per_channel(values: Tensor, x: Tensor) -> Tensor:
     return values.view(-1, *[1] * (x.dim() - 2))
 
 
-def _blank_moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def blank_moments(x: Tensor, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor, Tensor]:
     """Moments with only the count, and their other two rows, which stock kernels fill as running statistics."""
     width = x.shape[1]
-    blank = x.new_zeros((3, width + -width % 4), dtype=working_dtype(x))  # cuDNN wants each row on 16 bytes
+    blank = x.new_zeros((3, width + -width % 4), dtype=dtype or working_dtype(x))  # cuDNN wants each row on 16 bytes
     moments = blank[:, :width] if width % 4 else blank
     count, mean, variance = moments.unbind()
     # Selective checkpointing refuses a cached tensor whose version has risen.
@@ -34,12 +34,12 @@ def batch_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
         count, mean, variance = (x.new_full(x.shape[1:2], v, dtype=working_dtype(x)) for v in (count_of(x), 0, 0))
         y = F.batch_norm(x, mean, variance, weight, bias, True, 1.0, eps)
         return y, torch.stack((count, mean, variance)).detach()
-    moments, mean, variance = _blank_moments(x)
+    moments, mean, variance = blank_moments(x)
     return torch.batch_norm(x, weight, bias, mean, variance, True, 1.0, eps, torch.backends.cudnn.enabled), moments
 
 
 def moments(x: Tensor) -> Tensor:
-    result, mean, variance = _blank_moments(x)
+    result, mean, variance = blank_moments(x)
     if count_of(x) > 1:
         torch.batch_norm_update_stats(x, mean, variance, 1.0)
     elif count_of(x) == 1:

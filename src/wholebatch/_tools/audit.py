@@ -14,7 +14,7 @@ from wholebatch._batchnorm.models import TemporaryHook, batch_norms
 from wholebatch._distributed import ranks
 from wholebatch._errors import require_positive
 from wholebatch._tools.report import Finding, Report
-from wholebatch._torch import internals
+from wholebatch._torch import dispatch, internals
 
 
 @contextmanager
@@ -73,20 +73,20 @@ class _Watcher:
 
     def _counter(self) -> Tensor:
         counter: Tensor | None = self.layer.num_batches_tracked
-        with internals.real_tensors():  # unseen by selective checkpointing, which counts operators
+        with dispatch.aside():
             return torch.zeros((), dtype=torch.long) if counter is None else counter.clone()
 
     def _enter(self, layer: Any, args: Any, kwargs: Any) -> None:
         x = next((item for item in (*args, *kwargs.values()) if isinstance(item, Tensor)), None)
         real = x is not None and x.dim() > 0 and not _is_trial(x)
         running = running_of(layer) if real else None
-        with internals.real_tensors():
+        with dispatch.aside():
             self._before, self._mean = self._counter(), running.mean.clone() if running else None
         if x is not None and real and not internals.is_replaying() and (layer.training or layer.running_mean is None):
             self._samples.append(len(x))
 
     def _leave(self, layer: Any, args: Any, y: Any) -> None:
-        with internals.real_tensors():
+        with dispatch.aside():
             updates = self._counter() - self._before
             if self._mean is not None:  # a subclass that calls F.batch_norm itself may leave the counter alone
                 still = self._mean.isclose(layer.running_mean, 0, 0, equal_nan=True).all()

@@ -1,12 +1,12 @@
 """The private PyTorch names behind the layer."""
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from datetime import timedelta
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,18 +14,15 @@ from torch import Tensor, nn
 try:
     from torch._C import (
         _are_functorch_transforms_active,
-        _AutoDispatchBelowADInplaceOrView,
         _current_graph_task_id,
-        _DisableAutocast,
         _is_fwd_grad_enabled,
     )
-    from torch._C._autograd import _get_current_graph_task_keep_graph, _top_saved_tensors_default_hooks
+    from torch._C._autograd import _top_saved_tensors_default_hooks
     from torch._C._functorch import is_legacy_batchedtensor
     from torch._compile import _disable_dynamo
     from torch._prims_common import suggest_memory_format as suggest_memory_format
     from torch._subclasses import fake_tensor
     from torch.nn.modules.batchnorm import _BatchNorm
-    from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
     from torch.utils._pytree import tree_map as tree_map
 except ImportError as error:
     raise ImportError(
@@ -33,6 +30,7 @@ except ImportError as error:
     ) from error
 
 StockBatchNorm = _BatchNorm
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def callers() -> Iterator[FrameType]:
@@ -90,26 +88,35 @@ def is_batched(gradient: Tensor) -> bool:
     return is_transforming() or is_legacy_batchedtensor(gradient)
 
 
-class bookkeeping:
-    """Turns autocast off, and writes without raising version counters, as stock BatchNorm's kernel does."""
+ABOVE_KERNELS = functools.reduce(
+    operator.or_,
+    (
+        torch._C.DispatchKeySet(key)
+        for name, key in torch._C.DispatchKey.__members__.items()
+        if name.startswith("Autocast") or name in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")
+    ),
+)
 
-    def __enter__(self) -> None:
-        self._guards: list[Any] = [_AutoDispatchBelowADInplaceOrView(), _DisableAutocast()]
-        for guard in self._guards:
-            guard.__enter__()
 
-    def __exit__(self, *error: Any) -> None:
-        for guard in reversed(self._guards):
-            guard.__exit__(*error)
+def bookkeeping() -> Any:
+    """Turns autocast off, and writes without raising version counters, as stock BatchNorm's kernel does.
+
+    The context manager is C++, so Ctrl-C cannot fall inside its exit and leave autograd off.
+    """
+    return torch._C._ExcludeDispatchKeyGuard(ABOVE_KERNELS)
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """`copy_` for many tensors, in one launch on a GPU."""
-    torch._foreach_copy_(list(targets), list(sources))
+    """`copy_` for many tensors, in one launch on a GPU. Through `.data`, since CUDA's kernel raises versions itself."""
+    torch._foreach_copy_([target.data for target in targets], list(sources))
+
+
+def add_all(targets: Sequence[Tensor], amounts: Sequence[int]) -> None:
+    torch._foreach_add_([target.data for target in targets], list(amounts))
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
-    torch._assert_async(condition, message)
+    torch._assert_async(condition, message.encode()[:254].decode(errors="ignore"))  # CUDA refuses a longer one
 
 
 def batch_norm_sums(dy: Tensor, x: Tensor, mean: Tensor, invstd: Tensor) -> tuple[Tensor, Tensor]:
@@ -155,79 +162,16 @@ def is_under_ddp_join() -> bool:
     return ddp is not None and bool(ddp._join_config.enable and not ddp._join_config.throw_on_early_termination)
 
 
-# Capturing a graph
-
-DispatchMode = TorchDispatchMode
-NeedsValues = (
-    fake_tensor.DynamicOutputShapeException,
-    fake_tensor.DataDependentOutputException,
-    fake_tensor.UnsupportedOperatorException,
-)
-backward_id = _current_graph_task_id
-keeps_graph = _get_current_graph_task_keep_graph
-without_autocast: Callable[[], Any] = _DisableAutocast
-real_tensors: Callable[[], Any] = _disable_current_modes
-uncompiled: Callable[[Callable[..., Any]], Any] = _disable_dynamo  # imports the compiler at the first call
-
-
-def fake_tensors() -> AbstractContextManager[Any]:
-    """A context in which new tensors have shapes and strides but no memory."""
-    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+def uncompiled(function: _Function) -> _Function:
+    """It imports the compiler at the first call."""
+    return cast(_Function, _disable_dynamo(function))
 
 
 def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, fake_tensor.FakeTensor)
 
 
-class Schema(NamedTuple):
-    name: str  # without the underscore of an in-place form
-    arguments: tuple[str, ...]
-    defaults: dict[str, Any]
-    written: tuple[str, ...]
-    returns_view: bool
-
-
-@functools.cache
-def schema_of(operator: Any) -> Schema:
-    schema = operator._schema
-    name = schema.name.removeprefix("aten::")
-    return Schema(
-        name if name.endswith("__") else name.removesuffix("_"),
-        tuple(argument.name for argument in schema.arguments),
-        {argument.name: argument.default_value for argument in schema.arguments if argument.has_default_value()},
-        tuple(argument.name for argument in schema.arguments if argument.is_write),
-        any(result.alias_info is not None for result in schema.returns),
-    )
-
-
-@functools.cache
-def is_composite(operator: Any) -> bool:
-    """Whether the operator is defined only in terms of others."""
-    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
-    return bool(has("CompositeImplicitAutograd") and not has("CPU") and not has("CompositeExplicitAutograd"))
-
-
-def custom_function_of(node: Any) -> str | None:
-    """The name of the user-defined autograd function that made a node of the backward graph, if any did."""
-    if isinstance(node, torch.autograd.function.BackwardCFunction):
-        return str(node._forward_cls.__name__)  # type: ignore[attr-defined]
-    return str(node.name()) if "CppNode" in node.name() else None
-
-
-def hooks_of(module: nn.Module) -> list[Any]:
-    tables = [*forward_hook_tables(module), module._backward_pre_hooks, module._backward_hooks]
-    return [hook for table in tables for hook in table.values()]
-
-
-def has_global_module_hooks() -> bool:
-    return bool(nn.modules.module._has_any_global_hook())
-
-
 _MACHINERY = frozenset(vars(nn.Module()))
-
-
-def is_module_machinery(attribute: str) -> bool:
-    return attribute in _MACHINERY
 
 
 def share_members(wrapper: nn.Module, module: nn.Module) -> None:

@@ -1,32 +1,43 @@
-"""Operators that treat each element alone, with broadcasting."""
+"""Operators that treat each element alone, with broadcasting. Those that PyTorch tags as pointwise need no entry."""
 
-from wholebatch._exact.graph import Split
-from wholebatch._exact.rules.step import RULES, Mixes, Step, batch_first, rule
+import torch
+
+from wholebatch._exact.layout import Split
+from wholebatch._exact.rules.step import UNUSED, Mixes, Placement, Step, rule
 
 
 @rule(
-    "_to_copy clone copy detach fill zero zeros_like ones_like empty_like full_like rand_like randn_like randint_like "
-    "bernoulli uniform exponential random log_normal cauchy geometric poisson native_dropout where masked_fill "
-    "hardswish hardsigmoid hardtanh hardshrink softshrink elu celu gelu silu mish leaky_relu softplus threshold "
-    "_prelu_kernel log_sigmoid_forward floor_divide complex polar _conj _neg_view bucketize "
+    "copy fill zero where masked_fill hardswish hardswish_backward hardsigmoid_backward hardtanh_backward "
+    "hardshrink_backward softshrink_backward elu_backward gelu mish_backward leaky_relu leaky_relu_backward "
+    "softplus_backward _prelu_kernel _prelu_kernel_backward floor_divide complex polar rrelu_with_noise_backward "
     "fake_quantize_per_tensor_affine_cachemask"
 )
 def pointwise(step: Step) -> Split:
-    return step.common(*(key for key in step.arguments if key != "boundaries"))
-
-
-RULES["normal"] = RULES["normal_functional"] = pointwise
-
-
-@rule("mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits soft_margin_loss")
-def _unreduced_loss(step: Step) -> Split:
-    if step["reduction"] != 0:
-        raise Mixes
     return step.common()
 
 
-@rule("nll_loss_forward nll_loss2d_forward")
-def _unreduced_class_loss(step: Step) -> Split:
-    if step["reduction"] != 0 or step["self"].ndim < 2:
+@rule("bucketize")
+def _bucketize(step: Step) -> Split:
+    return step.common("self")
+
+
+@rule("_to_copy")
+def _to_copy(step: Step) -> Split:
+    if step["non_blocking"] and step.device.type == "cpu":  # the next operator would read it too soon
+        step.changes["non_blocking", None] = False
+    return step.common()
+
+
+@rule("log_sigmoid_forward")
+def _log_sigmoid(step: Step) -> list[Placement]:
+    if step.device.type != "cpu":  # only the CPU's kernel keeps a buffer
+        step.results[1] = torch.empty(0, dtype=step.out.dtype, device="meta")
+        return [step.common(), UNUSED]
+    return [step.common()] * 2
+
+
+@rule("log_sigmoid_backward")
+def _log_sigmoid_backward(step: Step) -> Split:
+    if step.device.type == "cpu" and step["buffer"].shape != step["self"].shape:
         raise Mixes
-    return batch_first(step, "self", "target")
+    return step.common(*(key for key in step.arguments if key != "buffer" or step.device.type == "cpu"))

@@ -1,34 +1,7 @@
-"""Operators that rearrange, cut or join."""
+"""Operators that cut, join or pad, and the gradients of views."""
 
-import math
-
-from wholebatch._exact.graph import Split
+from wholebatch._exact.layout import Split
 from wholebatch._exact.rules.step import Mixes, Step, apart, rule
-
-
-@rule("reshape")
-def _reshape(step: Step) -> Split:
-    split, old, new = step.lead(), step["self"].shape, step.out.shape
-    ahead = math.prod(old[: split.axis]) * split.outer  # how many times the samples come round, in row-major order
-    for axis, size in enumerate(new):
-        outer, rest = divmod(ahead, math.prod(new[:axis]) or 1)
-        if outer and not rest and size % (outer * step.batch) == 0:
-            step.scale("shape", axis)
-            return Split(axis, outer)
-    raise Mixes
-
-
-@rule("permute")
-def _permute(step: Step) -> Split:
-    split = step.lead()
-    return Split(step["dims"].index(split.axis), split.outer)
-
-
-@rule("expand")
-def _expand(step: Step) -> Split:
-    split = step.common()
-    step.scale("size", split.axis)
-    return split
 
 
 @rule("repeat")
@@ -37,52 +10,53 @@ def _repeat(step: Step) -> Split:
     return Split(axis, outer * step["repeats"][axis])
 
 
-@rule("view_as_real view_as_complex unfold")
-def _changes_the_last_axis(step: Step) -> Split:
-    rank = step["self"].ndim
-    touched = step.axes("dimension", rank) if step.op.name == "unfold" else [step.out.ndim]
-    return apart(step.lead(), touched)
+@rule("slice_scatter")
+def _slice_scatter(step: Step) -> Split:
+    return apart(step.same(), step.axes("dim", step.out.ndim))
 
 
-@rule("slice slice_scatter")
-def _slice(step: Step) -> Split:
-    if step.op.name == "slice" and step["self"].split.axis == step["dim"]:  # batches that were joined come apart
-        split = step.lead()
-        each = step["self"].shape[split.axis] // split.outer
-        if step["step"] != 1 or step["start"] % each or step["end"] % each or step["end"] <= step["start"]:
+@rule("slice_backward unfold_backward")
+def _slice_backward(step: Step) -> Split:
+    split, (dim,) = step.lead(), step.axes("dim", max(step.out.ndim, 1))
+    if step.name == "slice_backward" and split.axis == dim:  # batches that came apart are joined again
+        each = step[step.first].shape[dim] // split.outer
+        start, end, stride = slice(step["start"], step["end"], step["step"]).indices(step.out.shape[dim])
+        if stride != 1 or start % each or step.out.shape[dim] % each:
             raise Mixes
-        outer = (step["end"] - step["start"]) // each
+        step.arguments.update(start=start, end=end)
         step.scale("start")
         step.scale("end")
-        return Split(split.axis, outer)
-    return apart(step.common(), step.axes("dim", step.out.ndim))
+        split = Split(dim, step.out.shape[dim] // each)
+    else:
+        apart(split, [dim, step.out.ndim])
+    step.scale("input_sizes", split.axis)
+    return split
 
 
-@rule("select")
-def _select(step: Step) -> Split:
-    axis, outer = apart(step.lead(), [step["dim"]])
-    return Split(axis - (axis > step["dim"]), outer)
+@rule("select_backward diagonal_backward")
+def _select_backward(step: Step) -> Split:
+    rank, split = step.out.ndim, step.lead()
+    gone = {step[key] % rank for key in ("dim", "dim1", "dim2") if key in step.arguments}
+    kept = [axis for axis in range(rank) if axis not in gone]
+    axis = kept[apart(split, [len(kept)]).axis]
+    step.scale("input_sizes", axis)
+    return Split(axis, split.outer)
 
 
-@rule("select_scatter")
-def _select_scatter(step: Step) -> Split:
-    base, part, dim = step["self"], step["src"], step["dim"] % step.out.ndim
-    axis, outer = apart(base.split or Split(part.split.axis + (part.split.axis >= dim), part.split.outer), [dim])
-    step.need(("self", None), base, Split(axis, outer))
-    step.need(("src", None), part, Split(axis - (axis > dim), outer))
-    return Split(axis, outer)
+@rule("diag_embed")
+def _diag_embed(step: Step) -> Split:
+    if [step[key] % step.out.ndim for key in ("dim1", "dim2")] != [step.out.ndim - 2, step.out.ndim - 1]:
+        raise Mixes
+    return apart(step.lead(), [step.out.ndim - 2])
 
 
 @rule("cat")
 def _cat(step: Step) -> Split:
-    step.arguments["tensors"] = [value for value in step["tensors"] if value.shape != (0,)]  # an old way to start
-    parts = step.tensors()
+    parts = [(position, value) for position, value in step.tensors() if value.shape != (0,)]  # an old way to start
     model = next((value for _, value in parts if value.split), None)
     if model is None or model.split is None:
         raise Mixes
     axis = model.split.axis
-    if axis != step["dim"] % step.out.ndim:
-        return step.common()
     each = model.shape[axis] // model.split.outer
     for position, value in parts:
         if not value.shape[axis] or value.shape[axis] % each:
@@ -93,7 +67,7 @@ def _cat(step: Step) -> Split:
 
 @rule("stack")
 def _stack(step: Step) -> Split:
-    axis, outer = step.common(rank=step.out.ndim - 1)
+    axis, outer = step.same()
     return Split(axis + (axis >= step["dim"] % step.out.ndim), outer)
 
 

@@ -2,44 +2,87 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from wholebatch._exact.graph import Op, PerSample, Split, Value
+import torch
+from torch import Tensor
 
-Position = tuple[str, int | None]  # an argument, and an index if it is a list
+from wholebatch._exact.graph import PerSample, Position, Summed
+from wholebatch._exact.layout import Split
+
+UNUSED = "unused"  # in place of a Split: a result that only the operator's own backward takes, and ignores
 
 
 class Mixes(Exception):
-    """The operator cannot be run one piece at a time."""
+    """The operator cannot be run one micro-batch at a time."""
+
+
+@dataclass(eq=False, slots=True)
+class Operand:
+    """A tensor argument."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    split: Split | None
+    tensor: Tensor  # it may hold no memory
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
 
 class Step:
-    """One operator as a rule sees it. What the rule asks for takes effect only if it succeeds."""
+    """One call of an operator, as a rule sees it. What the rule asks for takes effect only if it succeeds.
 
-    def __init__(self, op: Op, batch: int) -> None:
-        self.op, self.batch, self.out = op, batch, op.outputs[0]
-        self.arguments = {key: list(item) if isinstance(item, list) else item for key, item in op.arguments.items()}
-        self.target = op.target
-        self.first = next(iter(self.arguments), "")
+    The outcome is reused for other calls of the same shapes. So a rule may look at sizes, axes and flags, but of a
+    number such as a slope or a probability, only at whether it is zero.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        target: Callable[..., Any],
+        arguments: dict[str, Any],
+        defaults: Mapping[str, Any],
+        results: list[Any],
+        device: torch.device,
+        batch: int,
+    ) -> None:
+        self.name, self.target, self.arguments, self._defaults = name, target, arguments, defaults
+        self.results = results  # on the meta device. A rule corrects those that the real kernel would give otherwise
+        self.device, self.batch = device, batch
+        self.first = next(iter(arguments), "")
         self.needs: dict[Position, Split] = {}
+        self.changes: dict[Position, Any] = {}
+        self.dropped: list[str] = []
+        self.blank = False
+        self.finish: Callable[..., Any] | None = None
+
+    @property
+    def out(self) -> Tensor:
+        found: Tensor = next(result for result in self.results if isinstance(result, Tensor))
+        return found
 
     def __getitem__(self, key: str) -> Any:
-        return self.arguments.get(key, self.op.defaults.get(key))
+        return self.arguments.get(key, self._defaults.get(key))
 
-    def tensors(self, *keys: str) -> list[tuple[Position, Value]]:
+    def tensors(self, *keys: str) -> list[tuple[Position, Operand]]:
         """The tensors among the arguments `keys` (by default, all), each with its position."""
         found: list[tuple[Position, Any]] = []
         for key in keys or self.arguments:
-            item = self[key]
+            item = None if key in self.dropped else self[key]
             found += (
                 [((key, i), part) for i, part in enumerate(item)] if isinstance(item, list) else [((key, None), item)]
             )
-        return [(position, value) for position, value in found if isinstance(value, Value)]
+        return [(position, value) for position, value in found if isinstance(value, Operand)]
 
-    def need(self, position: Position, value: Value, split: Split) -> None:
-        """That argument must hold the samples at `split`. If it does not depend on the batch, it is sliced there."""
-        if value.split not in (None, split) or value.shape[split.axis] % (split.outer * self.batch):
+    def need(self, position: Position, value: Operand, split: Split) -> None:
+        """That argument must hold the samples at `split`. If it exists whole, it is sliced there."""
+        if value.split not in (None, split) or split.axis >= value.ndim:
+            raise Mixes
+        if value.shape[split.axis] % (split.outer * self.batch):
             raise Mixes
         self.needs[position] = split
 
@@ -50,6 +93,16 @@ class Step:
             raise Mixes
         self.need(position, value, value.split)
         return value.split
+
+    def same(self, *keys: str) -> Split:
+        """The arguments `keys` hold the samples on the same axis, with no broadcasting."""
+        parts = self.tensors(*keys)
+        split = next((value.split for _, value in parts if value.split), None)
+        if split is None or len({value.shape[split.axis : split.axis + 1] for _, value in parts}) > 1:
+            raise Mixes
+        for position, value in parts:
+            self.need(position, value, split)
+        return split
 
     def align(self, split: Split, *keys: str, rank: int | None = None) -> Split:
         """The arguments `keys` broadcast to a result of `rank` axes that holds the samples at `split`."""
@@ -72,22 +125,21 @@ class Step:
         size = self[key] if index is None else self[key][index]
         if size % self.batch:
             raise Mixes
-        self.replace((key, index), PerSample(size // self.batch))
-
-    def replace(self, position: Position, item: Any) -> None:
-        key, index = position
-        if index is None:
-            self.arguments[key] = item
-        else:
-            self.arguments[key][index] = item
+        self.changes[key, index] = PerSample(size // self.batch)
 
     def axes(self, key: str, rank: int) -> list[int]:
         """The axes that an argument names. None, or an empty list, means all."""
         named = self[key]
         return [axis % rank for axis in ([named] if isinstance(named, int) else named or range(rank))]
 
+    def masked(self, key: str = "output_mask") -> None:
+        """A backward operator gives only the gradients that this argument asks for."""
+        for index, wanted in enumerate(self[key]):
+            self.results[index] = self.results[index] if wanted else None
 
-Rule = Callable[[Step], "Split | list[Split]"]
+
+Placement = Split | Summed | str
+Rule = Callable[[Step], "Placement | list[Placement]"]
 RULES: dict[str, Rule] = {}
 
 
@@ -106,10 +158,7 @@ def apart(split: Split, axes: Any) -> Split:
 
 
 def batch_first(step: Step, *keys: str) -> Split:
-    parts = step.tensors(*keys)
-    split = next((value.split for _, value in parts if value.split), None)
-    if split is None or split.axis != 0:
+    split = step.same(*keys)
+    if split.axis:
         raise Mixes
-    for position, value in parts:
-        step.need(position, value, split)
     return split

@@ -1,0 +1,70 @@
+"""What a step costs the host before any operator runs: recording it, and planning it at several depths."""
+
+import statistics
+import time
+from collections import Counter
+from unittest import mock
+
+import torch
+import torchvision
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import wholebatch as wb
+from timing import table
+from wholebatch._exact.plan.sweeps import plan
+from wholebatch._exact.run import flush
+from wholebatch._exact.trace import tape, updates
+
+ROUNDS = 9
+
+
+def timed(function, spent, key):
+    def run(*args, **kwargs):
+        start = time.perf_counter()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            spent[key] += time.perf_counter() - start
+
+    return run
+
+
+def one_step(model, x):
+    """Milliseconds of recording and of planning."""
+    spent = Counter()
+    model.zero_grad(), plan.cache_clear()
+    with (
+        mock.patch.object(tape, "compute", timed(tape.compute, spent, "running")),
+        mock.patch.object(updates, "make", timed(updates.make, spent, "running")),
+        mock.patch.object(flush, "plan", timed(plan, spent, "planning")),
+    ):
+        timed(lambda: wb.Exact(model, 2)(x).sum().backward(), spent, "all")()
+    return 1e3 * (spent["all"] - spent["running"]), 1e3 * spent["planning"]
+
+
+def floor(model, x):
+    class PassOn(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return timed(func, spent, "running")(*args, **kwargs or {})
+
+    spent = Counter()
+    model.zero_grad()
+    with PassOn():
+        timed(lambda: model(x).sum().backward(), spent, "all")()
+    return 1e3 * (spent["all"] - spent["running"])
+
+
+def chain(depth):
+    return nn.Sequential(*(part for _ in range(depth) for part in (nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.ReLU())))
+
+
+def report(device):
+    models = {"ResNet-50": torchvision.models.resnet50(), **{f"a chain of {n:,}": chain(n) for n in (10, 100, 1000)}}
+    x, rows = torch.randn(4, 3, 32, 32, device=device), []
+    for name, model in models.items():
+        one_step(model.to(device), x)
+        rounds = [(*one_step(model, x), floor(model, x)) for _ in range(ROUNDS)]
+        recording, planning, least = map(statistics.median, zip(*rounds, strict=True))
+        rows.append([name, f"{recording:,.0f}", f"{least:,.0f}", f"{recording / least:.1f}", f"{planning:,.1f}"])
+    return table(["model", "recording, ms", "floor, ms", "times the floor", "planning, ms"], rows)

@@ -1,0 +1,1 @@
+"""Runs recorded operators on real micro-batches."""

@@ -1,0 +1,32 @@
+"""Combines the micro-batches' parts of a result that belongs to the whole batch."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from wholebatch._kernels.moments import merge_layers, pile
+
+
+class Sum:
+    def __init__(self, how: str) -> None:
+        self._how = how
+        self._parts: list[Tensor] = []
+
+    def add(self, part: Tensor, share: float) -> None:
+        """`share` is the fraction of the batch that `part` comes from."""
+        how, parts = self._how, self._parts
+        if how == "moments":
+            self._parts = pile(parts, part)
+        elif how in ("max", "min"):
+            self._parts = [(torch.maximum if how == "max" else torch.minimum)(parts[0], part) if parts else part]
+        elif parts:
+            parts[0].add_(part, alpha=share if how == "mean" else 1)
+        else:
+            if part.is_floating_point():  # never summed in 16 bits
+                part = part.to(torch.promote_types(part.dtype, torch.float32))
+            parts.append(part * share if how == "mean" else part)
+
+    def total(self) -> Tensor:
+        first = self._parts[0]
+        return merge_layers([self._parts], [first.shape[1]], first.device) if self._how == "moments" else first

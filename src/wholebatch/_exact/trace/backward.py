@@ -1,0 +1,174 @@
+"""Records a backward pass, which autograd runs as it always does, but on stand-ins.
+
+Three things are arranged here. A backward pass that starts after the block has no recorder, so each of the block's
+nodes is given a hook that resumes recording. Autograd writes each `.grad` as soon as it can, which would force a sweep
+for each parameter, so those nodes are made to wait until all of the block's backward has been recorded. And at that
+point every gradient is computed, before any node from outside the block can meet a stand-in.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from wholebatch._exact.trace import extensions
+from wholebatch._exact.trace.scope import Scope
+from wholebatch._exact.trace.standins import Buffer, make_real, mark_of, tensors_in
+from wholebatch._torch import dispatch, nodes
+
+if TYPE_CHECKING:
+    from wholebatch._exact.trace.recorder import Recorder
+
+# Keys in a node's metadata, so that a graph that is kept for a second backward pass is not hooked twice.
+_RESUMES, _DELIVERS, _GUARDED = (f"wholebatch {verb}" for verb in ("resumes", "delivers", "guards"))
+
+passes: weakref.WeakValueDictionary[int, Pass] = weakref.WeakValueDictionary()  # autograd holds each while it runs
+
+
+class Hooks:
+    """Makes autograd nodes resume recording under `scope` before they run."""
+
+    def __init__(self, scope: Scope, resume: Callable[[Scope, Any], None]) -> None:
+        self._hook = partial(resume, scope)
+        self._register: Callable[[Any], None] | None = None
+
+    def on_node(self, node: Any) -> None:
+        if _RESUMES not in node.metadata:
+            self._register = self._register or dispatch.under(None, nodes.early_hook, self._hook)
+            node.metadata[_RESUMES] = True
+            self._register(node)
+
+    def on_tensor(self, tensor: Tensor) -> None:
+        try:
+            node = tensor.grad_fn
+        except RuntimeError:  # a view that autograd has disowned, and would refuse to use
+            return
+        if node is not None:
+            self.on_node(node)
+
+
+class Pass:
+    """One run of autograd's engine. A reentrant checkpoint nests one in another."""
+
+    def __init__(self, recorder: Recorder, inherited: bool) -> None:
+        self.recorder, self.task = recorder, nodes.task()
+        self._inherited = inherited  # the recorder was there when backward was called, so every node has it
+        self._outer = recorder.tape.backward
+        self.nested = self._outer() is not None
+        self.ours: set[Any] = set()
+        self._last: dict[int, tuple[int, Any]] = {}  # for each block: its last node's priority, and the hook there
+        self._delayed: list[Any] = self._outer()._delayed if self.nested else []  # both may reach one parameter
+        passes[self.task], recorder.tape.backward = self, weakref.ref(self)
+        nodes.at_end_of_backward(self._finish)
+
+    def visit(self, root: Any, scope: Scope, hooks: Hooks) -> None:
+        """Prepares all the nodes that a gradient from `root` can reach."""
+        if root is None or root in self.ours or nodes.accumulates(root):
+            return
+        floor = 0 if self.nested else min(scope.floor, nodes.priority(root))
+        found, leaves, sharded = [root], [], False
+        self.ours.add(root)
+        for node in found:
+            sharded |= _guard(node)
+            for source, _ in node.next_functions:
+                if source is None or source in self.ours:
+                    continue
+                if nodes.accumulates(source):
+                    leaves.append(source)
+                elif nodes.priority(source) >= floor:
+                    found.append(source)
+                else:  # on another device's thread, it may run before the block's last node has
+                    if _RESUMES not in source.metadata and _DELIVERS not in source.metadata:
+                        source.metadata[_DELIVERS] = source.register_prehook(_real_gradients)
+                    continue
+                self.ours.add(source)
+        for leaf in leaves:
+            _delay(leaf, nodes.FIRST if sharded else floor)
+        self._delayed += leaves
+        if not self._inherited:
+            for node in found:
+                hooks.on_node(node)
+        if not self.nested:
+            last = min((node for node in found if node is root or nodes.will_run(node)), key=nodes.priority)
+            if floor not in self._last or nodes.priority(last) < self._last[floor][0]:
+                if floor in self._last:
+                    self._last[floor][1].remove()
+                self._last[floor] = nodes.priority(last), last.register_hook(_after_last)
+
+    def deliver(self, gradients: list[Tensor]) -> None:
+        """By now all of this block's backward has been recorded, so one plan makes every gradient."""
+        if not self.nested:
+            self.recorder.tape.settle(gradients=True)
+        if gradients:
+            self.recorder.tape.read(gradients)
+
+    def _finish(self) -> None:
+        self.recorder.tape.backward = self._outer
+        if not self.nested:
+            for leaf in self._delayed:
+                _restore(leaf)
+            for _, hook in self._last.values():
+                hook.remove()
+            self.recorder.tape.settle(gradients=True)
+            if not self._inherited:  # under create_graph=True, the gradients have a history of their own
+                self.recorder.hook_results(always=True)
+            extensions.stop()
+
+
+def _after_last(*_: Any) -> None:
+    if (found := passes.get(nodes.task())) is not None:
+        found.deliver([])
+
+
+def _stand_ins(tensors: Any) -> list[Tensor]:
+    with dispatch.without_torch_function():
+        return [tensor for tensor in tensors_in(tensors) if type(mark_of(tensor)) is Buffer]
+
+
+def _real_gradients(gradients: Any) -> None:
+    if waiting := _stand_ins(gradients):
+        found = passes.get(nodes.task())
+        make_real(waiting) if found is None else found.deliver(waiting)
+
+
+def _guard(node: Any) -> bool:
+    """Sees that compiled code gets real tensors. Returns whether the node is FSDP's, which needs `.grad` in time."""
+    custom = nodes.is_custom(node)
+    if not (custom or nodes.is_compiled(node)):
+        return False
+    if _GUARDED not in node.metadata:
+        node.metadata[_GUARDED] = True
+        node.register_prehook(_before_compiled if nodes.is_compiled(node) else lambda _: extensions.start())
+    return custom and node.name() == "RegisterPostBackwardFunctionBackward"
+
+
+def _before_compiled(gradients: Any) -> None:
+    make_real(gradients)
+    if (found := passes.get(nodes.task())) is not None:
+        found.recorder.whole_in = nodes.running()
+
+
+def _delay(leaf: Any, priority: int) -> None:
+    """Makes a node that writes `.grad` wait for all nodes above `priority`, and take a real gradient."""
+    nodes.set_priority(leaf, min(priority, nodes.priority(leaf)))
+    if _DELIVERS not in leaf.metadata:
+        leaf.metadata[_DELIVERS] = leaf.register_prehook(_before_accumulating)
+
+
+def _restore(leaf: Any) -> None:
+    nodes.set_priority(leaf, nodes.FIRST)
+    if (handle := leaf.metadata.pop(_DELIVERS, None)) is not None:
+        handle.remove()
+
+
+def _before_accumulating(gradients: Any) -> None:
+    leaf = nodes.running()
+    if nodes.task() not in passes:  # nothing else will
+        _restore(leaf)
+    # The input of a reentrant checkpoint is a leaf too, and its gradient goes on to earlier layers.
+    if not (_stand_ins([leaf.variable]) and dispatch.depth()):
+        _real_gradients(gradients)

@@ -1,0 +1,204 @@
+"""Sees every operator that this thread dispatches, and decides whether it is put off, or runs now and whole.
+
+It sits below autograd and autocast. So composite functions arrive in parts, casts are explicit, and which gradients
+exist is never its concern.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wholebatch._errors import WholebatchError
+from wholebatch._exact import rules
+from wholebatch._exact.trace import backward, batchnorm, deferral, extensions, recurrent, starts
+from wholebatch._exact.trace.operators import Operator, operator_of
+from wholebatch._exact.trace.recipes import Start
+from wholebatch._exact.trace.scope import Scope, running_module
+from wholebatch._exact.trace.standins import Buffer, StandIn, is_split, mark_of, tensors_in
+from wholebatch._exact.trace.tape import Tape
+from wholebatch._torch import dispatch, internals, nodes, storage
+
+_MOST_CALLS = 8  # of the model with no backward pass, before what they returned is computed: SwAV takes 8 views
+_FEWEST_TO_PRUNE = 4096
+_EXPANSIONS = batchnorm.EXPANSIONS | recurrent.EXPANSIONS
+_COUNT = torch.ops.aten.add_.Tensor
+
+
+def current() -> Recorder | None:
+    return next((mode for mode in reversed(dispatch.modes()) if isinstance(mode, Recorder) and mode.is_open()), None)
+
+
+@dispatch.never_compiled
+def _resume(scope: Scope, _: Any) -> None:
+    """Called before a node of the block runs. Autograd takes the mode off the stack again after that node."""
+    found, recorder = backward.passes.get(nodes.task()), current() if dispatch.depth() else None
+    inherited = recorder is not None
+    if recorder is None:
+        recorder = found.recorder if found is not None else Recorder(scope, -1)
+        recorder.scope = scope
+        recorder.tape.scopes.add(scope)
+        dispatch.push(recorder)
+    node = nodes.running()
+    if found is None or node not in found.ours:
+        (found or backward.Pass(recorder, inherited)).visit(node, scope, backward.Hooks(scope, _resume))
+
+
+class Recorder(dispatch.Mode):
+    def __init__(self, scope: Scope, task: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.scope, self.hooks, self.tape = scope, backward.Hooks(scope, _resume), Tape(scope)
+        self.is_open: Callable[[], Any] = lambda: True
+        self.whole_in: Any = None  # an autograd node that runs compiled code
+        self.moving = False  # `Exact` is moving a batch to the model's device
+        self.counted: Any = None  # the stock layer that has just raised its counter, for an update that is to be made
+        self._task = task  # the backward pass that the block itself is in, as when a checkpoint recomputes it
+        self._folded: tuple[Callable[[], Any], int] = lambda: None, 0
+        self._seen: list[weakref.ref[Tensor]] = []  # every result
+        self._prune_at = _FEWEST_TO_PRUNE
+
+    @dispatch.never_compiled
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        watching = extensions.stop()
+        try:
+            if types and not all(map(deferral.is_plain, types)) and not dispatch.depth():
+                return NotImplemented  # the operators on what that subclass wraps will come back here
+            with dispatch.without_torch_function():
+                result = self._handle(func, args, kwargs or {})
+            self._seen += (
+                (weakref.ref(result),) if isinstance(result, Tensor) else map(weakref.ref, tensors_in([result]))
+            )
+            if len(self._seen) > self._prune_at:
+                self._seen = [weakref.ref(tensor) for tensor in storage.all_alive(self._seen)]
+                self._prune_at = 2 * len(self._seen) + _FEWEST_TO_PRUNE
+            return result
+        finally:
+            if self.tape.deferring or (watching and (extensions.state.calls or nodes.task() != self._task)):
+                extensions.start()
+
+    def _handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        operator = operator_of(func)
+        if operator is None:
+            return self._higher_order(func, args, kwargs)
+        tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        if operator.composite and dispatch.is_composite(func, tensors[0].device.type if tensors else "cpu"):
+            return dispatch.decompose(self, func, args, kwargs)
+        marks = [mark for mark in map(mark_of, tensors) if mark is not None]
+        in_backward = nodes.task() != self._task
+        if in_backward and (marks or self.scope.synchronised):
+            self._join_backward()
+        if operator.is_view:
+            return self._view(operator, args, kwargs, marks)
+        if func is _COUNT and not marks and not args[0].dim():
+            self.counted = batchnorm.note_count(self, args[0])
+        expand = _EXPANSIONS.get(operator.name)
+        if marks or expand or operator.communicates or in_backward or self.moving or operator.name in starts.NAMES:
+            arguments = dict(zip(operator.arguments, args, strict=False), **kwargs)
+            with self.tape.lock:
+                if expand and (result := expand(self, operator, arguments)) is not NotImplemented:
+                    return result
+                start = None if any(map(is_split, marks)) else self._start(operator, arguments, in_backward)
+                if marks or start or operator.communicates:
+                    return self.call(operator, arguments, start)
+        return dispatch.run(func, args, kwargs)
+
+    def _higher_order(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """`torch.cond` and its kin take functions, which may reach anything that Python holds."""
+        if internals.is_inside_autograd_function():
+            # Only the compiler finds the tensors that those functions close over. They would get no gradient.
+            remedy = "Use Python's `if` instead" if func.name() == "cond" else "Close the block before calling it"
+            raise WholebatchError(
+                f"`{func.name()}` {self.scope.place()} needs torch.compile for its gradients, and wholebatch.exact "
+                f"runs compiled code as it was written. {remedy}."
+            )
+        self.tape.settle()
+        return func(*args, **kwargs)
+
+    def _view(self, operator: Operator, args: Any, kwargs: dict[str, Any], marks: list[Any]) -> Any:
+        if marks and type(marks[0]) is Buffer and marks[0].real is None:
+            result = dispatch.under(None, lambda: operator.target(*args, **kwargs))
+            for tensor in tensors_in((result,)):
+                if tensor is not args[0]:
+                    marks[0].track(tensor)
+            return result
+        if marks:
+            self.tape.read(args[:1])
+        result = dispatch.run(operator.target, args, kwargs)
+        if operator.name in ("view", "_unsafe_view") and args[0].dim() > 2:
+            self._folded = weakref.ref(result), args[0].shape[0]
+        return result
+
+    def hook_results(self, always: bool = False) -> None:
+        """Sees that a later backward pass is recorded too. It can enter the graph only at a tensor that is real."""
+        seen, self._seen = self._seen, []
+        # DDP sends gradients as they arrive, so a rank whose batch was too small to split must be as late as others.
+        if always or self.tape.has_stand_ins() or self.scope.synchronised:
+            with dispatch.without_torch_function():
+                for tensor in storage.all_alive(seen):
+                    if type(tensor) is not StandIn:
+                        self.hooks.on_tensor(tensor)
+
+    def _join_backward(self) -> None:
+        found, node = backward.passes.get(nodes.task()), nodes.running()
+        if node is not None and (found is None or node not in found.ours):
+            found = found or backward.Pass(self, True)
+            if found.nested or nodes.priority(node) > self.scope.floor:
+                found.visit(node, self.scope, self.hooks)
+
+    def start_at_layer(self, key: str, x: Tensor, axis: int = 0) -> Start | None:
+        """How to split a layer's input, if that is whole and the layer is the model's."""
+        if is_split(mark_of(x)) or x.layout is not torch.strided or x.is_nested:
+            return None
+        start = starts.at_layer(key, x, axis, self._folded[1] if self._folded[0]() is x else None)
+        if start is None or start.batch <= self.scope.options.microbatch or not self.is_open():
+            return None
+        module = running_module()
+        if module is None or not self.scope.owns(module) or not starts.is_allowed(x.device):
+            return None
+        # A loop that only collects results would otherwise hold every batch that went in.
+        if self.scope.started(module, start.batch) >= (_MOST_CALLS if torch.is_grad_enabled() else 1):
+            self.tape.settle()
+            self.scope.started(module, start.batch)
+        return start
+
+    def _start(self, operator: Operator, arguments: dict[str, Any], in_backward: bool) -> Start | None:
+        if self.moving and operator.name == "_to_copy":
+            return Start(("self", None), len(arguments["self"])) if arguments["self"].dim() else None
+        if (key := starts.LAYERS.get(operator.name)) is not None:
+            return self.start_at_layer(key, arguments[key])
+        start = operator.rule and starts.at_growth(operator, arguments, self.scope.batches, in_backward)
+        if not start or not self.is_open() or not starts.is_allowed(arguments.get("device") or torch.device("cpu")):
+            return None
+        found = backward.passes.get(nodes.task()) if in_backward else None
+        ours = found is not None and nodes.running() in found.ours
+        return start if ours or (self.tape.deferring and self.scope.owns(running_module())) else None
+
+    def defer(self, operator: Operator, arguments: dict[str, Any], start: Start | None = None) -> Any:
+        """Stand-ins for the operator's results, or `NotImplemented` if it must run now."""
+        if operator.rule is None or extensions.state.calls or (self.whole_in and self.whole_in is nodes.running()):
+            return NotImplemented
+        return deferral.defer(self.tape, self.scope.options, operator, arguments, start, nodes.task() != self._task)
+
+    def call(self, operator: Operator, arguments: dict[str, Any], start: Start | None = None) -> Any:
+        """The operator's results: stand-ins if it can be put off, and otherwise real."""
+        while (result := self.defer(operator, arguments, start)) is NotImplemented:
+            # A table of positions, say, can have been split along the wrong axis. It is enough to make that whole.
+            marked = [(mark_of(tensor), tensor) for tensor in tensors_in(arguments.values())]
+            sizes = {mark.value.layout.nbytes: tensor for mark, tensor in marked if is_split(mark)}
+            if len(sizes) < 2 or operator.rule is None or 2 * min(sizes) > max(sizes):
+                return self.run_whole(operator, arguments)
+            self.tape.read([sizes[min(sizes)]], f"`{operator.name}` needs all of it")
+        return result
+
+    def run_whole(self, operator: Operator, arguments: dict[str, Any]) -> Any:
+        if operator.communicates:
+            self.tape.flush()
+        if operator.name in rules.making.NAMES and not operator.written:  # it never looks at the values
+            return dispatch.under(None, lambda: operator.target(**arguments))
+        if waiting := [tensor for tensor in tensors_in(arguments.values()) if mark_of(tensor) is not None]:
+            self.tape.read(waiting, f"`{operator.name}` cannot take one micro-batch at a time")
+        return dispatch.run(operator.target, (), arguments)

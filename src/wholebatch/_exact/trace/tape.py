@@ -1,0 +1,138 @@
+"""What has been recorded and has yet to run, and the moments at which it must."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+
+from wholebatch._exact.graph import Op, Value
+from wholebatch._exact.run.flush import compute
+from wholebatch._exact.trace import updates
+from wholebatch._exact.trace.scope import Scope
+from wholebatch._exact.trace.standins import MARK, Buffer, StandIn, mark_of, unguard
+from wholebatch._torch import dispatch, nodes, storage
+
+
+class Tape:
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.scopes = {scope}  # a backward pass may go through several blocks
+        self.lock = threading.RLock()  # autograd has a thread for each device
+        self.deferring = False  # Python may hold a stand-in
+        self.updates: list[updates.Update] = []
+        self.backward: Callable[[], Any] = lambda: None  # a weak reference to the backward pass being recorded
+        self._sums: list[weakref.ref[Op]] = []
+        self._collectives: list[Op] = []  # other ranks wait for these, whether or not this one needs the result
+        self._awaiting: list[Tensor] = []
+
+    def add(self, op: Op) -> None:
+        """Takes note of an operator with a result that is not split."""
+        if op.ordered:
+            self._collectives.append(op)
+        elif op.recipe.batch or op.backward:  # other work on sums waits until it is asked for
+            self._sums.append(weakref.ref(op))
+
+    def stand_in(self, value: Value, backward: bool) -> Tensor:
+        buffer = Buffer(self, value, backward)
+        self.scope.buffers.append(weakref.ref(buffer))
+        self.deferring = True
+        return buffer.first_tensor()
+
+    def has_stand_ins(self) -> bool:
+        return any((buffer := reference()) and buffer.value for reference in self.scope.buffers)
+
+    def put_off(self, update: updates.Update) -> None:
+        """The running statistics stay as they are until something looks at them."""
+        self.updates.append(update)
+        for tensor in update.buffers():
+            setattr(storage.storage_of(tensor), MARK, self)
+            self._awaiting.append(tensor)
+            if type(tensor) is Tensor:
+                tensor.__class__ = StandIn
+
+    def rejoin(self) -> bool:
+        """Resumes recording for a hook that autograd calls before ours."""
+        found = self.backward()
+        if found is None or found.task != nodes.task():
+            return False
+        dispatch.push(found.recorder)
+        return True
+
+    def read(self, tensors: Iterable[Tensor], why: str | None = None) -> None:
+        """Makes tensors real. With `why`, a large one is worth a warning."""
+        self._run(self._read, list(tensors), why)
+
+    def flush(self) -> None:
+        """Runs every sum, collective and update that waits."""
+        if self._sums or self._collectives or self.updates:
+            self._run(self._realise, [], True)
+
+    def settle(self, *, gradients: bool = False) -> None:
+        """Makes real whatever Python holds, and with `gradients` all that backward has made. The rest can wait."""
+        self._run(self._settle, gradients)
+
+    def abandon(self) -> None:
+        """Forgets what waits. The running statistics stay as they were."""
+        self._run(lambda: updates.abandon(self._take()[1]))
+
+    @dispatch.never_compiled
+    def _run(self, work: Callable[..., None], *args: Any) -> None:
+        profile = sys.getprofile() if self.deferring and getattr(sys.getprofile(), "is_ours", False) else None
+        try:
+            if profile:
+                sys.setprofile(None)
+            with self.lock, dispatch.without_torch_function(), dispatch.kernels_only():
+                dispatch.under(dispatch.only_observes, work, *args)
+        finally:
+            if profile:
+                sys.setprofile(profile)
+
+    def _read(self, tensors: list[Tensor], why: str | None) -> None:
+        marks = list(map(mark_of, tensors))
+        buffers = [mark for mark in marks if type(mark) is Buffer and mark.value is not None]
+        values = [buffer.value for buffer in buffers if buffer.value is not None]
+        if why is not None:
+            self.scope.warn_if_large([value.layout.nbytes for value in values if value.layout.batch], why)
+        if buffers or self in marks:
+            self._realise(buffers, self in marks or not all(value.loose for value in values))
+        for tensor in tensors:
+            if type(mark := mark_of(tensor)) is Buffer:
+                mark.fill(tensor)
+            elif mark is not None:
+                mark.flush()
+
+    def _settle(self, gradients: bool) -> None:
+        for scope in self.scopes:
+            scope.buffers = [ref for ref in scope.buffers if (buffer := ref()) and buffer.value is not None]
+        live = [buffer for scope in self.scopes for reference in scope.buffers if (buffer := reference())]
+        self._realise([buffer for buffer in live if (gradients and buffer.backward) or buffer.is_reachable()], True)
+        self.deferring = False
+        self.scope.settled()
+
+    def _take(self) -> tuple[list[Op], list[updates.Update]]:
+        due = [*self._collectives, *(op for reference in self._sums if (op := reference()) and not op.ran)]
+        taken, awaiting = self.updates, self._awaiting
+        self._sums, self._collectives, self.updates, self._awaiting = [], [], [], []
+        for tensor in awaiting:
+            vars(storage.storage_of(tensor)).pop(MARK, None)
+            unguard(tensor)
+        return due, taken
+
+    def _realise(self, buffers: list[Buffer], everything: bool) -> None:
+        due, taken = self._take() if everything else ([], [])
+        marks = [mark_of(moments) for update in taken for moments in update.moments]
+        wanted = {buffer: buffer.value for buffer in (*buffers, *marks) if buffer and buffer.value is not None}
+        values = list(dict.fromkeys(wanted.values()))
+        try:
+            real = dict(zip(values, compute(due, values), strict=True))
+        except BaseException:
+            updates.abandon(taken)
+            raise
+        for buffer, value in wanted.items():
+            dispatch.under(None, buffer.become, real[value])
+        updates.make(taken)

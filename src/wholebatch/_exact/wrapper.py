@@ -1,0 +1,234 @@
+"""`Exact`: the block around a model's forward, as a module that takes the model's place in the tree."""
+
+from __future__ import annotations
+
+import copyreg
+import inspect
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from wholebatch._batchnorm.convert import borrowed, obstacle
+from wholebatch._batchnorm.models import Wrapper, batch_norms
+from wholebatch._distributed import ranks
+from wholebatch._errors import BadValue, WholebatchError
+from wholebatch._exact.block import Block, Directory, check_arguments
+from wholebatch._exact.trace.recorder import current
+from wholebatch._torch import internals
+from wholebatch._torch.trees import map_tensors, tensors_of
+
+
+class _Forward:
+    """`forward`, with the wrapped model's signature: trainers read it to learn which inputs to pass."""
+
+    def __get__(self, wrapper: Exact | None, owner: type[Exact]) -> Any:
+        def forward(self: Exact, /, *args: Any, **kwargs: Any) -> Any:
+            return self._run(self.module, args, kwargs)
+
+        if wrapper is None:
+            return forward
+        signature = _signature(wrapper.module)
+        first = inspect.Parameter("_self", inspect.Parameter.POSITIONAL_ONLY)
+        vars(forward)["__signature__"] = signature.replace(parameters=[first, *signature.parameters.values()])
+        return MethodType(forward, wrapper)
+
+
+class _Method:
+    """One of the model's own methods, such as `train_step`, called through the wrapper."""
+
+    def __init__(self, wrapper: Exact, method: MethodType) -> None:
+        self._wrapper, self.__wrapped__ = wrapper, method
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with _lent_notes(self._wrapper):
+            return self._wrapper._run(self.__wrapped__, args, kwargs, moves=False)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.__wrapped__ == getattr(other, "__wrapped__", other))
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._wrapper, self.__name__)
+
+
+@contextmanager
+def _lent_notes(wrapper: Exact) -> Iterator[None]:
+    """mmengine, for one, leaves a note on each module in the tree and then expects the module's methods to see it."""
+    own = vars(wrapper.module)
+    notes = {key: note for key, note in vars(wrapper).items() if key.startswith("_") and key not in own}
+    own.update(notes)
+    try:
+        yield
+    finally:
+        for key in notes:
+            own.pop(key, None)
+
+
+class Exact(Wrapper):
+    """`model`, with `exact` around each call of its `forward` and of its other methods.
+
+    Call it with the whole batch, and apply any loss to the whole output.
+
+    Args:
+        model: Unmodified, converted or not. It is kept as `.module`, and its own names serve for `state_dict`,
+            `named_parameters` and `get_submodule`.
+        microbatch: The number of samples whose activations the device holds at once.
+        spill: Where the other samples' activations wait: None for host memory, or a directory.
+        shared: Not needed: the operators show which tensors hold samples. It may name arguments of `model.forward`.
+    """
+
+    forward = _Forward()
+
+    def __init__(
+        self, model: nn.Module, microbatch: int, *, spill: Directory = None, shared: Iterable[str] = ()
+    ) -> None:
+        check_arguments(model, microbatch, spill)
+        names = (shared,) if isinstance(shared, str) or not isinstance(shared, Iterable) else tuple(shared)
+        known = _signature(model).parameters
+        takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in known.values())
+        for name in names:
+            if not isinstance(name, str) or not (name in known or takes_any):
+                raise BadValue(f"shared names {name!r}, but the arguments of the model's forward are {list(known)}.")
+        super().__init__()
+        internals.share_members(self, model)
+        directory = None if spill is None else os.fspath(spill)
+        vars(self).update(module=model, microbatch=microbatch, spill=directory, shared=names)
+
+    microbatch: int
+    spill: str | None
+    shared: tuple[str, ...]
+
+    @internals.uncompiled
+    def _run(self, function: Callable[..., Any], args: Any, kwargs: Any, moves: bool = True) -> Any:
+        with ExitStack() as stack:
+            if ranks.is_running():  # stock's own synchronisation cannot be split, and refuses the CPU
+                for path, layer in batch_norms(self.module):
+                    if isinstance(layer, nn.SyncBatchNorm) and function is self.module and not obstacle(layer):
+                        stack.enter_context(borrowed(layer, path))
+            with Block(self.module, self.microbatch, self.spill):
+                if moves:
+                    args, kwargs = _on_device_of(self.module, (args, kwargs))
+                return function(*args, **kwargs)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """transformers' Trainer asks a model's class whether it takes labels, and whether it can save its config."""
+        model = vars(self).get("module")
+        if model is None:
+            return type(self)
+        asked = hasattr(model, "save_pretrained") or any(
+            "label" in name or name == "return_loss" for name in _signature(model).parameters
+        )
+        return model.__class__ if asked else type(self)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return copyreg._reconstructor, (type(self), object, None), self.__getstate__()  # type: ignore[attr-defined,no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({key: item for key, item in state.items() if key != "_captured"})  # type: ignore[no-untyped-call]
+
+    def _replicate_for_data_parallel(self) -> Any:
+        raise WholebatchError(
+            "nn.DataParallel cannot copy an Exact, and its copies would each normalise a part of the batch alone. Use "
+            "one GPU (CUDA_VISIBLE_DEVICES=0), or DistributedDataParallel with wholebatch.convert(model, sync='full')."
+        )
+
+    # The wrapper takes the model's place in the tree, so whatever the model overrides must still reach it.
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "module" not in vars(self):
+            raise AttributeError(name)
+        found = getattr(self.module, name)
+        return _Method(self, found) if type(found) is MethodType and found.__self__ is self.module else found
+
+    def _belongs_to_model(self, name: str) -> bool:
+        if "module" not in vars(self) or name in vars(self) or hasattr(type(self), name):
+            return False
+        # Trainers keep private notes on the object that they are given, and take them from its __dict__ again.
+        return not name.startswith("_") or hasattr(self.module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._belongs_to_model(name):
+            setattr(self.module, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._belongs_to_model(name):
+            delattr(self.module, name)
+        else:
+            super().__delattr__(name)
+
+    @property
+    def training(self) -> bool:
+        return self.module.training
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        if "module" in vars(self):  # not from Module.__init__
+            self.module.training = mode
+
+    def train(self, mode: bool = True) -> Exact:
+        self.module.train(mode)
+        return self
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Exact:
+        self.module.apply(fn)
+        return self
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Exact:
+        self.module._apply(*args, **kwargs)
+        return self
+
+    def get_submodule(self, target: str) -> nn.Module:
+        return self.module.get_submodule(target) if target else self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.load_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.module._load_from_state_dict(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"Exact({self.module!r}, microbatch={self.microbatch})"
+
+
+Exact.__module__ = "wholebatch"
+
+
+def _signature(model: nn.Module) -> inspect.Signature:
+    try:
+        return inspect.signature(model.forward)
+    except ValueError:  # TorchScript
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+def _on_device_of(model: nn.Module, call: Any) -> Any:
+    """The batch may stay on the CPU: each micro-batch moves to the model's device as it is needed."""
+    device = next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device("cpu"))
+    recorder = current()
+    if device.type == "cpu" or recorder is None:
+        return call
+    on_host = {id(tensor): tensor for tensor in tensors_of(call) if tensor.is_cpu}
+    if not any(tensor.dim() for tensor in on_host.values()):
+        return call
+    recorder.moving = True
+    try:
+        moved = {key: tensor.to(device) for key, tensor in on_host.items()}
+    finally:
+        recorder.moving = False
+    return map_tensors(lambda tensor: moved.get(id(tensor), tensor), call)

@@ -1,0 +1,201 @@
+"""The private PyTorch names for watching operators on one thread, and for running them unwatched."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from wholebatch._torch.internals import ABOVE_KERNELS
+
+_C: Any = torch._C
+_Key, _frames = _C.DispatchKey, _C._dynamo.eval_frame
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+without_torch_function = _C.DisableTorchFunction
+without_subclasses = _C.DisableTorchFunctionSubclass
+depth: Callable[[], int] = _C._len_torch_dispatch_stack
+is_tracing: Callable[[], bool] = _C._is_tracing
+
+# Thread-local. While it is true, the guards of compiled code fail. Before PyTorch 2.10 they always saw a mode.
+_fail_compiled_guards = getattr(_C._dynamo.guards, "set_is_in_mode_without_ignore_compile_internals", lambda _: None)
+
+
+class Mode(TorchDispatchMode):
+    """A dispatch mode for `push`. Entering one in a `with` block would set flags that every thread's compiler reads.
+
+    Under it, compiled functions run as they were written.
+    """
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # `never_compiled` does the same at no cost for each operator
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """The compiler asks this as it skips a function. With `fullgraph=True` it would then raise, unless told."""
+        count = getattr(_frames, "set_fullgraph_compiled_frame_count", None)
+        if count is not None and count(-1) >= 0:
+            count(1)
+        return False
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Keeps the compiler out of `function` and all that it calls, when it runs beneath a compiled function."""
+    skip = _frames._FrameAction.SKIP
+    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def modes() -> list[Any]:
+    """This thread's dispatch modes, outermost first."""
+    return [_C._get_dispatch_stack_at(index) for index in range(depth())]
+
+
+def is_recording() -> bool:
+    return any(isinstance(mode, Mode) for mode in map(_C._get_dispatch_stack_at, range(depth())))
+
+
+def set_modes(stack: list[Any]) -> None:
+    while depth():
+        _C._pop_torch_dispatch_stack(None)
+    for mode in stack:
+        _C._push_on_torch_dispatch_stack(mode)
+
+
+def push(mode: Mode) -> None:
+    """Goes beneath a selective checkpoint, which must see the same operators whichever of the two was entered first."""
+    if depth():
+        stack = modes()
+        place = next((index for index, other in enumerate(stack) if not only_observes(other)), len(stack))
+        set_modes([*stack[:place], mode, *stack[place:]])
+    else:
+        _C._push_on_torch_dispatch_stack(mode)
+    _fail_compiled_guards(True)
+
+
+def remove(unwanted: Callable[[Any], bool]) -> None:
+    set_modes([mode for mode in modes() if not unwanted(mode)])
+    _fail_compiled_guards(depth() > 0)
+
+
+def only_observes(mode: Any) -> bool:
+    """False for ours, and for selective checkpointing's, which finds cached results by counting operators."""
+    return not isinstance(mode, Mode) and type(mode).__module__ != "torch.utils.checkpoint"
+
+
+def under(keep: Callable[[Any], bool] | None, run: Callable[..., Any], *args: Any) -> Any:
+    """Calls `run` under only those of the present dispatch modes that `keep` accepts."""
+    if not depth():
+        return run(*args)
+    stack = modes()
+    try:
+        set_modes([mode for mode in stack if keep is not None and keep(mode)])
+        return run(*args)
+    finally:
+        set_modes(stack)
+
+
+@contextmanager
+def aside() -> Iterator[None]:
+    """Hides what follows from every mode but ours: selective checkpointing, for one, counts operators."""
+    stack = modes()
+    try:
+        set_modes([mode for mode in stack if isinstance(mode, Mode)])
+        yield
+    finally:
+        set_modes(stack)
+
+
+def run(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls `function` for real."""
+    return under(only_observes, lambda: function(*args, **kwargs)) if depth() else function(*args, **kwargs)
+
+
+_TRANSFORMS = ("FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "FuncTorchVmapMode")
+_UNSEEN = functools.reduce(lambda keys, name: keys.add(getattr(_Key, name)), _TRANSFORMS, ABOVE_KERNELS)
+
+
+def kernels_only() -> Any:
+    """A context in which operators go straight to their kernels: no autograd, autocast or `torch.func`."""
+    return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), _UNSEEN)
+
+
+class Schema(NamedTuple):
+    name: str  # without the underscore of an in-place form
+    arguments: tuple[str, ...]
+    defaults: dict[str, Any]
+    written: tuple[str, ...]
+    numbers: frozenset[str]  # arguments in which a Python number is a value, not a size or an axis
+    is_view: bool
+    has_out: bool
+
+
+def schema_of(operator: Any) -> Schema:
+    schema = operator._schema
+    name, arguments = schema.name.removeprefix("aten::"), schema.arguments
+    aliases = any(result.alias_info is not None and not result.alias_info.is_write for result in schema.returns)
+    name = name if name.endswith("__") else name.removesuffix("_")
+    reshapes = torch.Tag.inplace_view in operator.tags and name not in ("resize", "resize_as", "set")
+    return Schema(
+        name,
+        tuple(argument.name for argument in arguments),
+        {argument.name: argument.default_value for argument in arguments if argument.has_default_value()},
+        tuple(argument.name for argument in arguments if argument.is_write),
+        frozenset(argument.name for argument in arguments if str(argument.type) in _NUMBERS),
+        operator.namespace == "aten" and (aliases or reshapes or name in _UNDECLARED_VIEWS),
+        any(argument.is_out for argument in arguments),
+    )
+
+
+_NUMBERS = ("Tensor", "number", "Optional[number]")
+_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+
+
+def is_pointwise(operator: Any, name: str) -> bool:
+    """In-place forms often lack the tag that their out-of-place twins carry."""
+    twin = getattr(getattr(torch.ops.aten, name, None), operator._overloadname or "default", operator)
+    return operator.namespace == "aten" and torch.Tag.pointwise in (*operator.tags, *twin.tags)
+
+
+@functools.cache
+def is_composite(operator: Any, device_type: str | None) -> bool:
+    """Whether the operator is defined in terms of others, and has no kernel of its own for that device."""
+    if not _C._dispatch_has_kernel(operator.name()):
+        return False
+    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    kernels = ["CompositeExplicitAutograd", *([_C._dispatch_key_for_device(device_type)] if device_type else [])]
+    return bool(has("CompositeImplicitAutograd") and not any(map(has, kernels)))
+
+
+def decompose(mode: Mode, operator: Any, args: Any, kwargs: Any) -> Any:
+    """Runs a composite operator's parts under `mode`. Autograd does so, but not in inference mode."""
+    return within(mode, lambda: operator._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs))
+
+
+def within(mode: Mode, run: Callable[[], Any]) -> Any:
+    """PyTorch takes a mode off the stack while it handles an operator. This puts it back for one call."""
+    _C._push_on_torch_dispatch_stack(mode)
+    try:
+        return run()
+    finally:
+        _C._pop_torch_dispatch_stack(None)
+
+
+def is_operator(function: Any) -> bool:
+    """False for `torch.cond` and its kin, which take functions."""
+    return isinstance(function, torch._ops.OpOverload)
+
+
+def convolution_format(x: Tensor, weight: Tensor, options: list[Any]) -> torch.memory_format:
+    """The memory format in which this device's kernel would return a convolution."""
+    backend = _C._select_conv_backend(x, weight, None, *options, None)
+    found: torch.memory_format = _C._conv_determine_backend_memory_format(x, weight, backend)
+    return found

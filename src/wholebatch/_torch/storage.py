@@ -1,0 +1,94 @@
+"""The private PyTorch names for tensors that hold no memory, and for copies that cost nothing until a write."""
+
+import functools
+import sys
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_C: Any = torch._C
+
+storage_of = _C.TensorBase.untyped_storage  # past any subclass's own method
+assign_data = _C.TensorBase.data.__set__
+as_subclass = _C.TensorBase.as_subclass
+
+
+def hollow(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device, nbytes: int, message: str
+) -> tuple[Tensor, Any]:
+    """An ordinary tensor, and its storage, which has no memory. Code that asks for its address raises `message`."""
+    storage = _C._construct_storage_from_data_pointer(0, device, nbytes)
+    tensor = torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
+    _C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+    return tensor, storage
+
+
+def with_flags(tensor: Tensor, conjugate: bool, negative: bool) -> Tensor:
+    """Marks a fresh view as a lazy conjugate or negative of its memory."""
+    _C._set_conj(tensor, conjugate)
+    _C._set_neg(tensor, negative)
+    return tensor
+
+
+def tensors_on(storage: Any) -> int:
+    """How many tensors use a storage."""
+    return int(_C._storage_Use_Count(storage._cdata)) - 1  # the Python object has one use
+
+
+def alive(reference: weakref.ref[Any]) -> Any:
+    """The tensor or storage behind a weak reference, which may have been kept alive by C++ alone."""
+    found = reference()
+    if found is not None:
+        (_C.TensorBase if isinstance(found, Tensor) else _C.StorageBase)._fix_weakref(found)
+    return found
+
+
+def all_alive(references: list[weakref.ref[Tensor]]) -> list[Tensor]:
+    """Each tensor that is left, once."""
+    return list({id(tensor): tensor for tensor in map(alive, references) if tensor is not None}.values())
+
+
+def _references(reference: weakref.ref[Tensor]) -> tuple[int, bool]:
+    tensor = alive(reference)
+    return (0, False) if tensor is None else (sys.getrefcount(tensor), tensor._use_count() > 1)
+
+
+@functools.cache
+def _references_of_a_saved_tensor() -> int:
+    """It differs between versions of Python and of PyTorch, so it is measured."""
+    holder = torch.empty(0, device="cpu")
+    holder.grad = torch.empty(0, device="cpu")
+    return _references(weakref.ref(holder.grad))[0]
+
+
+def is_held_by_python(reference: weakref.ref[Tensor]) -> bool:
+    """False for a tensor that has gone, or that only C++ holds, as autograd does those that it saves."""
+    count, shared = _references(reference)
+    return count > (_references_of_a_saved_tensor() if shared else 0)
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """A copy that later writes cannot reach, not even those through `.data`. Usually it shares the memory until one."""
+    storage = storage_of(tensor)
+    # A storage that NumPy can reach is not resizable, and NumPy's writes would go unnoticed. A small part of a large
+    # storage is better copied than left to copy it all.
+    if storage.resizable() and storage.nbytes() <= 4 * tensor.nbytes:
+        try:
+            return torch._lazy_clone(tensor)
+        except RuntimeError:  # pinned, shared or mapped memory
+            pass
+    if 0 in tensor.stride():
+        compact = [1 if stride == 0 else size for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+        return tensor.as_strided(compact, tensor.stride()).clone().expand(tensor.shape) if tensor.numel() else tensor
+    return tensor.clone()
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+class Ordinary(Tensor):
+    """A base for our subclasses, which every kernel may take for plain tensors."""

@@ -1,0 +1,102 @@
+"""What the recorder assumes of PyTorch's private names. A failure here says that PyTorch has changed."""
+
+import weakref
+
+import pytest
+import torch
+
+from wholebatch._torch import dispatch, nodes, storage
+
+aten = torch.ops.aten
+
+
+class Log(dispatch.Mode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.append(func.overloadpacket.__name__)
+        return func(*args, **kwargs or {})
+
+
+def test_a_hollow_tensor_has_views_and_no_address_and_can_be_given_data():
+    x, hollow = storage.hollow((2, 3), (3, 1), torch.float32, torch.device("cpu"), 24, "the message")
+    row = x[1]
+    assert storage.storage_of(row) is hollow
+    assert storage.tensors_on(hollow) == 2
+    with pytest.raises(RuntimeError, match="the message"):
+        row.sum()
+    storage.assign_data(row, torch.ones(3))
+    assert (row.sum(), storage.tensors_on(hollow)) == (3, 1)
+
+
+def test_a_tensor_that_only_autograd_holds_is_told_from_one_that_python_does():
+    x = torch.ones(2, requires_grad=True) * 2
+    reference = weakref.ref(x)
+    assert storage.is_held_by_python(reference)
+    y = x.sin()
+    assert storage.is_held_by_python(reference)
+    del x
+    assert not storage.is_held_by_python(reference)
+    assert storage.alive(reference) is not None
+    del y
+    assert storage.alive(reference) is None
+
+
+@pytest.mark.parametrize("prepare", [torch.clone, torch.Tensor.share_memory_, lambda x: x[:1].expand(4)])
+def test_a_snapshot_survives_a_write_through_data(prepare):
+    x = prepare(torch.ones(4))
+    copy = storage.snapshot(x)
+    x.data[:1].zero_()
+    assert copy.tolist() == [1] * 4
+
+
+def test_a_snapshot_shares_memory_until_then():
+    x = torch.ones(4)
+    copy = storage.snapshot(x)
+    assert torch._C._data_address(copy) == torch._C._data_address(x)
+
+
+def test_schemas():
+    add = dispatch.schema_of(aten.add_.Tensor)
+    assert add[:5] == ("add", ("self", "other", "alpha"), {"alpha": 1}, ("self",), {"self", "other", "alpha"})
+    views = [dispatch.schema_of(op).is_view for op in (aten.t.default, aten.t_.default, aten.resize_.default)]
+    assert views == [True, True, False]
+    assert dispatch.schema_of(aten.add.out).has_out
+    assert dispatch.is_pointwise(aten.relu_.default, "relu")
+    assert [dispatch.is_composite(op, "cpu") for op in (aten.linear.default, aten.addmm.default)] == [True, False]
+
+
+def test_kernels_only_is_below_autograd_and_autocast():
+    x = torch.ones(2, 2, requires_grad=True)
+    with torch.autocast("cpu"), dispatch.kernels_only():
+        y = (x @ x).add_(1)
+    assert (y.dtype, y.requires_grad, y._version) == (torch.float32, False, 0)
+
+
+def test_a_mode_pushed_in_an_early_hook_lasts_for_one_node_and_sees_retain_grad():
+    log, x = Log(), torch.ones(2, requires_grad=True)
+    y = x.cos().exp()
+    y.retain_grad()
+    nodes.early_hook(lambda _: dispatch.push(log))(y.grad_fn)
+    y.backward(torch.ones(2))
+    dispatch.remove(lambda mode: mode is log)
+    assert {"clone", "mul"} <= set(log.names)
+    assert "sin" not in log.names
+
+
+def test_priority_decides_when_a_gradient_is_written_and_the_end_comes_after():
+    order, (a, b), floor = [], (torch.ones((), requires_grad=True) for _ in range(2)), nodes.unused_priority()
+    first = a.sin()
+    y = first * b
+    leaf = y.grad_fn.next_functions[1][0]
+    assert nodes.accumulates(leaf)
+    assert (nodes.priority(leaf), nodes.priority(first.grad_fn)) == (nodes.FIRST, floor + 1)
+    nodes.set_priority(leaf, floor)
+    b.register_hook(lambda _: order.append(nodes.running() is leaf))
+    first.register_hook(lambda _: order.append("sin"))
+    y.register_hook(lambda _: nodes.at_end_of_backward(lambda: order.append("end")))
+    y.register_hook(lambda _: order.append(nodes.will_run(first.grad_fn)))
+    y.backward()
+    assert order == [True, "sin", True, "end"]
