@@ -42,6 +42,16 @@ def pytest_runtest_setup(item):
         pytest.skip("the emulated device cannot talk to other ranks")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except RuntimeError as error:
+        if item.config.getoption("--emulate-cuda") and "CUDA driver" in str(error):
+            pytest.skip("it asks the driver, as fused recurrent and attention kernels do, and that is not emulated")
+        raise
+
+
 @pytest.fixture(autouse=True)
 def _fresh_state():
     torch.manual_seed(0)

@@ -8,7 +8,7 @@ import random
 import sys
 import threading
 import weakref
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
@@ -22,7 +22,7 @@ import wholebatch as wb
 from exact.test_steps import Net, batch, check, long_skip, residual, twins
 from support.interrupts import interrupted
 from support.oracle import close, loss, network, same_buffers, same_gradients, snapshot, step, unchanged, updates
-from support.twins import Kernels, Small, agree, data, whole_run
+from support.twins import Kernels, Small, agree, data, two_steps, whole_run
 from wholebatch._exact.graph import Op
 from wholebatch._exact.plan.sweeps import plan
 from wholebatch._exact.trace import recipes
@@ -143,6 +143,17 @@ def test_an_error_in_an_operator_that_was_put_off_is_stocks():
         exact(batch(), 9)
     assert unchanged(exact, before)
     check(exact, oracle, batch())
+
+
+def test_a_run_goes_on_after_an_error_that_it_catches():
+    def loop(model, call):
+        with suppress(IndexError):
+            kept = call(data())
+            F.embedding(kept.argmax(1) + 9, model.z.weight).sum().item()
+        model.bn.reset_running_stats()
+        return two_steps(model, call)
+
+    agree(whole_run, Small(), loop)
 
 
 def test_ctrl_c_anywhere_leaves_the_next_step_right():
@@ -307,7 +318,7 @@ def peak(model, x, form):
 
 class Segmenter(Net):
     def forward(self, x):
-        y = self.b(self.conv2(F.dropout(residual(self, x)))).relu()
+        y = self.b(self.conv2(F.dropout(residual(self, self.conv(x))))).relu()
         padded = torch.zeros(len(y), 8, *y.shape[2:], device=y.device)
         padded[:, 2:6] = checkpoint(self.conv, y, use_reentrant=False)
         scores = F.interpolate(padded, scale_factor=2, mode="bilinear")
@@ -323,4 +334,4 @@ def test_device_memory_is_flat_in_the_batch_and_the_host_never_waits(form):
     _, small, large = (peak(model, x if form == "wrapper" else x.cuda(), form) for x in batches)
     copies = 2 * (batches[2].nbytes - batches[1].nbytes) * (form == "block")  # emulated memory cannot be cloned lazily
     assert large.peak - copies < 1.1 * small.peak < peak(model, batches[2].cuda(), "stock").peak / 8
-    assert large.waits == 0 or form == "wrapper"  # a batch that stays in pageable host memory must be waited for
+    assert large.waits == 0

@@ -94,6 +94,11 @@ class Value:
         self.users: list[weakref.ref[Op]] = []
         self.holders: list[weakref.ref[Any]] = []  # the storages whose contents these now are
 
+    @property
+    def lost(self) -> bool:
+        """It was freed, or half made, when a plan failed."""
+        return self.op is None and self.tensor is None and self.pieces is None
+
 
 class Op:
     __slots__ = (

@@ -117,9 +117,8 @@ class Exact(Wrapper):
                     if isinstance(layer, nn.SyncBatchNorm) and function is self.module and not obstacle(layer):
                         stack.enter_context(borrowed(layer, path))
             with Block(self.module, self.microbatch, self.spill):
-                if moves:
-                    args, kwargs = _on_device_of(self.module, (args, kwargs))
-                return function(*args, **kwargs)
+                # No name holds the moved batch, or it would be made whole as the block ends.
+                return _call(function, *(_on_device_of(self.module, (args, kwargs)) if moves else (args, kwargs)))
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -215,6 +214,10 @@ def _signature(model: nn.Module) -> inspect.Signature:
         return inspect.signature(model.forward)
     except ValueError:  # TorchScript
         return inspect.signature(lambda *args, **kwargs: None)
+
+
+def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 def _on_device_of(model: nn.Module, call: Any) -> Any:

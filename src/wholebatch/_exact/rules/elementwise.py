@@ -23,8 +23,8 @@ def _bucketize(step: Step) -> Split:
 
 @rule("_to_copy")
 def _to_copy(step: Step) -> Split:
-    if step["non_blocking"] and step.device.type == "cpu":  # the next operator would read it too soon
-        step.changes["non_blocking", None] = False
+    # CUDA's stream orders a copy to the device. After any other, the next operator could read it too soon.
+    step.changes["non_blocking", None] = step.device.type == "cuda"
     return step.common()
 
 
@@ -38,6 +38,6 @@ def _log_sigmoid(step: Step) -> list[Placement]:
 
 @rule("log_sigmoid_backward")
 def _log_sigmoid_backward(step: Step) -> Split:
-    if step.device.type == "cpu" and step["buffer"].shape != step["self"].shape:
-        raise Mixes
-    return step.common(*(key for key in step.arguments if key != "buffer" or step.device.type == "cpu"))
+    step.dropped.append("buffer")
+    step.target = lambda grad_output, self: self.neg().sigmoid_().mul_(grad_output)
+    return step.common()

@@ -32,11 +32,8 @@ def compute(due: Iterable[Op], wanted: Sequence[Value]) -> list[Tensor]:
         Slot(value.layout.nbytes, value.layout.batch > 0, lasts or (value in asked and not value.layout.batch))
         for value, lasts in zip(values, outlives, strict=True)
     )
-    for value in values:
-        if value.op is None and value.tensor is None and value.pieces is None:
-            raise WholebatchError(
-                "this tensor belongs to a step that failed or was interrupted. Run the forward again."
-            )
+    if any(value.lost for value in values):
+        raise WholebatchError("this tensor belongs to a step that failed or was interrupted. Run the forward again.")
     runner = Runner(ops, values, numbers)
     try:
         for sweep in plan(Outline(nodes, slots, tuple(numbers[value] for value in wanted if value.layout.batch))):
@@ -47,6 +44,14 @@ def compute(due: Iterable[Op], wanted: Sequence[Value]) -> list[Tensor]:
         for value in values:  # some are half freed; and a traceback would hold the rest, with the spill file
             value.op = value.tensor = value.pieces = None
         raise
+
+
+def spread_loss(values: Iterable[Value]) -> None:
+    """After a failure: those of `values` that would need a lost one are lost too."""
+    for op in _ancestors([value.op for value in values if value.op is not None]):
+        if any(type(value) is Value and value.lost for value in op.inputs):
+            for value in filter(None, (reference() for reference in op.outputs)):
+                value.op = None
 
 
 def _whole(value: Value, runner: Runner, ops: list[Op]) -> Tensor:

@@ -111,6 +111,8 @@ class _Step:
             if number is None:
                 whole: Any = source.tensor if type(source) is Value else source
                 _place(arguments, read.position, whole if read.view is None else read.view.of(whole))
+        if recipe.random:
+            arguments["generator"] = _private_generator(recipe.made[0].layout.device)
         if samples not in recipe.views:
             reads = [
                 _narrow(x.layout, read.view, read.split, recipe.batch, samples)
@@ -148,8 +150,7 @@ class _Step:
         if recipe.blank:
             arguments["self"] = recipe.made[0].layout.empty(views[0])
         if recipe.random:
-            device = recipe.made[0].layout.device
-            arguments["generator"] = torch.Generator(device).manual_seed(hash((op.seed, start)))
+            arguments["generator"] = shared["generator"].manual_seed(hash((op.seed, start)))
         try:
             results = recipe.target(**arguments)
         except Exception as error:
@@ -170,6 +171,12 @@ class _Step:
             if (number := self.outputs[index]) is not None:
                 layout = recipe.made[index].layout
                 values[number].tensor, values[number].op = _conform(total, layout, layout.view, self.op), None
+
+
+def _private_generator(device: torch.device) -> torch.Generator:
+    return (
+        torch.cuda.default_generators[device.index].clone_state() if device.type == "cuda" else torch.Generator(device)
+    )
 
 
 def _place(arguments: dict[str, Any], position: tuple[str, int | None], item: Any) -> None:

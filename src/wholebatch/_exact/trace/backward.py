@@ -103,8 +103,7 @@ class Pass:
         """By now all of this block's backward has been recorded, so one plan makes every gradient."""
         if not self.nested:
             self.recorder.tape.settle(gradients=True)
-        if gradients:
-            self.recorder.tape.read(gradients)
+        self.recorder.tape.read(gradients)
 
     def _finish(self) -> None:
         self.recorder.tape.backward = self._outer
@@ -119,9 +118,12 @@ class Pass:
             extensions.stop()
 
 
-def _after_last(*_: Any) -> None:
+def _after_last(outgoing: Any, incoming: Any) -> None:
+    """The node is done with the gradients that it was given. They are as large as its output, and stay unmade."""
     if (found := passes.get(nodes.task())) is not None:
-        found.deliver([])
+        with dispatch.without_torch_function():
+            spent = set(map(mark_of, tensors_in(incoming))) - set(map(mark_of, tensors_in(outgoing)))
+        found.recorder.tape.settle(gradients=True, leaving=spent)
 
 
 def _stand_ins(tensors: Any) -> list[Tensor]:

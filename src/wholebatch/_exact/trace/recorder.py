@@ -166,8 +166,9 @@ class Recorder(dispatch.Mode):
         return start
 
     def _start(self, operator: Operator, arguments: dict[str, Any], in_backward: bool) -> Start | None:
-        if self.moving and operator.name == "_to_copy":
-            return Start(("self", None), len(arguments["self"])) if arguments["self"].dim() else None
+        if self.moving and operator.name == "_to_copy" and arguments["self"].dim():
+            self.scope.note_batch(len(arguments["self"]))
+            return Start(("self", None), len(arguments["self"]))
         if (key := starts.LAYERS.get(operator.name)) is not None:
             return self.start_at_layer(key, arguments[key])
         start = operator.rule and starts.at_growth(operator, arguments, self.scope.batches, in_backward)

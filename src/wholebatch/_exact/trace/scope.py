@@ -17,6 +17,7 @@ from wholebatch._torch import dispatch, nodes
 
 _PACKAGE = str(Path(__file__).parents[2])
 _LARGE = 16 * 2**20  # bytes. A smaller tensor will not decide whether a step fits on any GPU
+_MOST_BATCHES = 8  # a detector splits by image and by region, and the number of regions changes at every step
 _warned: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
@@ -82,9 +83,12 @@ class Scope:
             self._members.update({module: False} | {member: True for _, member in self.modules()})
         return self._members[module]
 
+    def note_batch(self, batch: int) -> None:
+        self.batches = dict.fromkeys([*self.batches, batch][-_MOST_BATCHES:])
+
     def started(self, module: nn.Module, batch: int) -> int:
         """Notes where splitting has started. Returns how often the model has been called again since `settled`."""
-        self.batches = {**dict.fromkeys(list(self.batches)[-7:]), batch: None}
+        self.note_batch(batch)
         if not self._first:
             self._first = id(module)
         elif self._first == id(module):

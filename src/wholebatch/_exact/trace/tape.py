@@ -5,13 +5,13 @@ from __future__ import annotations
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from torch import Tensor
 
 from wholebatch._exact.graph import Op, Value
-from wholebatch._exact.run.flush import compute
+from wholebatch._exact.run.flush import compute, spread_loss
 from wholebatch._exact.trace import updates
 from wholebatch._exact.trace.scope import Scope
 from wholebatch._exact.trace.standins import MARK, Buffer, StandIn, mark_of, unguard
@@ -72,9 +72,9 @@ class Tape:
         if self._sums or self._collectives or self.updates:
             self._run(self._realise, [], True)
 
-    def settle(self, *, gradients: bool = False) -> None:
+    def settle(self, *, gradients: bool = False, leaving: Collection[Any] = ()) -> None:
         """Makes real whatever Python holds, and with `gradients` all that backward has made. The rest can wait."""
-        self._run(self._settle, gradients)
+        self._run(self._settle, gradients, leaving)
 
     def abandon(self) -> None:
         """Forgets what waits. The running statistics stay as they were."""
@@ -106,10 +106,16 @@ class Tape:
             elif mark is not None:
                 mark.flush()
 
-    def _settle(self, gradients: bool) -> None:
+    def _live(self) -> list[Buffer]:
+        """Those that can still be computed."""
         for scope in self.scopes:
-            scope.buffers = [ref for ref in scope.buffers if (buffer := ref()) and buffer.value is not None]
-        live = [buffer for scope in self.scopes for reference in scope.buffers if (buffer := reference())]
+            scope.buffers = [
+                ref for ref in scope.buffers if (buffer := ref()) and buffer.value and not buffer.value.lost
+            ]
+        return [buffer for scope in self.scopes for reference in scope.buffers if (buffer := reference())]
+
+    def _settle(self, gradients: bool, leaving: Collection[Any]) -> None:
+        live = [buffer for buffer in self._live() if buffer not in leaving]
         self._realise([buffer for buffer in live if (gradients and buffer.backward) or buffer.is_reachable()], True)
         self.deferring = False
         self.scope.settled()
@@ -132,6 +138,7 @@ class Tape:
             real = dict(zip(values, compute(due, values), strict=True))
         except BaseException:
             updates.abandon(taken)
+            spread_loss(buffer.value for buffer in self._live() if buffer.value)
             raise
         for buffer, value in wanted.items():
             dispatch.under(None, buffer.become, real[value])
