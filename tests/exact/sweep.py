@@ -123,6 +123,8 @@ def more_cases(device, dtype):
 
     aten, image, video = torch.ops.aten, (4, 4, 4, 4), (4, 4, 4, 4, 4)
     yield "grouped", each_has_its_own_filter, randn(4, 3, 4, 4), randn(4, 3, 3), randn(4, 3)
+    options = [1, 1], [0, 0], [1, 1], False, [0, 0], 1, False, False, True, True
+    yield "traced", lambda x, weight: torch._convolution(x, weight, None, *options), randn(*image), randn(4, 4, 1, 1)
     yield "deform", torchvision.ops.deform_conv2d, randn(*image), randn(4, 2, 4, 4), randn(4, 4, 1, 1)
     yield "halves", lambda x: torch.cat([x, x.sin(), x.cos()])[4:] * 2, randn(4, 4)
     yield "max", lambda x: (x.max(), x.min(), x.amax(), (x > 2).any(), (x > -2).all()), randn(4, 4)

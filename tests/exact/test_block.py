@@ -60,6 +60,16 @@ def test_a_batch_that_fits_and_other_models_run_as_they_are():
         assert type(model[-1](x)) is not torch.Tensor
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_an_input_that_is_a_parameter_and_a_traced_model_are_split():
+    model, x = network(), nn.Parameter(torch.randn(6, 3, 2, 2))
+    assert rows(lambda: loss(wb.Exact(model, 2)(x)).backward()) == {2}
+    traced = torch.jit.trace(model, x)
+    with Kernels() as kernels:
+        wb.Exact(traced, 2)(x)
+    assert set(kernels.rows["_convolution"]) == {2}
+
+
 def test_nothing_process_wide_changes_while_a_step_is_recorded():
     def state():
         flags = {key: value for key, value in vars(_python_dispatch).items() if key.startswith("_is_in")}

@@ -75,6 +75,13 @@ def test_a_kernel_that_is_called_bare_or_only_in_backward_or_that_runs_a_layer(e
     agree(form, Small(lambda s, h: Late.apply(h * 2)))
 
 
+@pytest.mark.parametrize("kind", ["pybind11", "torch.ops"])
+def test_under_pytorchs_profiler(extension, kind):
+    apply = function_on(extension.roll_product if kind == "pybind11" else torch.ops.wholebatch_test.roll_product)
+    with torch.profiler.profile(record_shapes=True, acc_events=True):
+        agree(FORMS[0], Small(lambda s, h: s.z(apply(h, h.tanh()))))
+
+
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="cProfile no longer takes the profile function's place")
 def test_under_a_profiler_it_raises_and_the_remedy_works(extension):
     def computed(a, b, shift):

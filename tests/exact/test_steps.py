@@ -545,5 +545,6 @@ def test_fused_recurrent_kernels(device, kind, options, first):
         found.append([results, leaf.grad, [p.grad for p in each.parameters()]])
     torch.testing.assert_close(found[1], found[0], rtol=2e-3, atol=2e-3)
     fused = "_cudnn_rnn" if device.type == "cuda" else "mkldnn_rnn_layer"
-    if kernels.rows[fused]:  # three micro-batches for each, and again in backward
-        assert len(kernels.rows[fused]) == 2 * len(kernels.rows[f"{fused}_backward"]) >= 6
+    layers = options.get("num_layers", 1) * (1 + options.get("bidirectional", False)) if device.type == "cpu" else 1
+    if device.type == "cuda" or kind is nn.LSTM:
+        assert len(kernels.rows[f"{fused}_backward"]) == 3 * layers  # once for each micro-batch

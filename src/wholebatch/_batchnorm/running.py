@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,17 +22,21 @@ class Running(NamedTuple):
 
 def update(layers: Sequence[Running], moments: Tensor) -> None:
     """Makes one update of each layer from its columns of the (3, ΣC) `moments`."""
-    # Layers that share a buffer go in separate rounds, or one's write would undo the other's.
-    uses: Counter[int] = Counter()
+    # Layers that share a buffer's memory go in separate rounds, or one's write would undo the other's.
+    uses: Counter[tuple[int, Any]] = Counter()
     rounds = defaultdict(list)
     for index, layer in enumerate(layers):
-        uses[id(layer.mean)] += 1
-        rounds[uses[id(layer.mean)], layer.mean.device, layer.mean.dtype].append(index)
+        buffers = [x for x in layer[:3] if isinstance(x, Tensor)] if len(layers) > 1 else []
+        places = [(id(x.untyped_storage()), x.storage_offset()) for x in buffers]
+        turn = 1 + max(map(uses.__getitem__, places), default=0)
+        for place in places:
+            uses[place] = turn
+        rounds[turn, layer.mean.device, layer.mean.dtype].append(index)
     if len(rounds) == 1:
         _update_alike(layers, moments)
         return
     columns = moments.split([len(layer.mean) for layer in layers], dim=1)
-    for (_, device, _), indices in rounds.items():
+    for (_, device, _), indices in sorted(rounds.items(), key=lambda item: item[0][0]):
         part = torch.cat([columns[i] for i in indices], dim=1).to(widest(device)).to(device)
         _update_alike([layers[i] for i in indices], part)
 

@@ -64,6 +64,7 @@ class Block:
         recorder = current()
         self._joined = recorder is not None
         if recorder is None:
+            extensions.state.calls = ()  # Ctrl-C can have hidden the end of one
             recorder = Recorder(Scope(Options(self._microbatch, Spill(self._directory))), nodes.task())
         recorder.scope.add(self._model)
         self._recorder = recorder

@@ -66,7 +66,9 @@ class _Method:
 def _lent_notes(wrapper: Exact) -> Iterator[None]:
     """mmengine, for one, leaves a note on each module in the tree and then expects the module's methods to see it."""
     own = vars(wrapper.module)
-    notes = {key: note for key, note in vars(wrapper).items() if key.startswith("_") and key not in own}
+    notes = {
+        key: note for key, note in vars(wrapper).items() if key.startswith("_") and not hasattr(wrapper.module, key)
+    }
     own.update(notes)
     try:
         yield

@@ -59,7 +59,7 @@ class Report:
             ]
             paragraphs.append("\n  ".join(lines))
         if self._unseen:
-            note = f"Compiled code runs no hooks, so only the updates were checked in {_some(self._unseen)}."
+            note = f"Compiled layers run no hooks, so only the updates were checked in {_some(self._unseen)}."
             paragraphs.append(textwrap.fill(note, 100))
         return "\n\n".join(paragraphs)
 

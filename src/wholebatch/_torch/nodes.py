@@ -7,6 +7,7 @@ import torch
 
 _C: Any = torch._C
 
+_HOOKED = "wholebatch hooked"
 FIRST = 2**64 - 1  # the priority that autograd gives to the nodes that write `.grad`
 
 task: Callable[[], int] = _C._current_graph_task_id  # -1 outside a backward pass
@@ -43,6 +44,17 @@ def is_compiled(node: Any) -> bool:
     """Whether the node may run kernels that no dispatch mode sees."""
     name = node.name()
     return ("CppNode" in name and "vision::ops" not in name) or "CompiledFunction" in name or "Differentiable" in name
+
+
+def note_hook(node: Any) -> None:
+    """PyTorch does not show which nodes have hooks."""
+    if node is not None:
+        node.metadata[_HOOKED] = True
+
+
+def is_hooked(node: Any) -> bool:
+    """Whether a tensor's hook, or a module's, is known to run there."""
+    return _HOOKED in node.metadata or (is_custom(node) and node.name() == "BackwardHookFunctionBackward")
 
 
 def early_hook(hook: Callable[[Any], None]) -> Callable[[Any], None]:

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -22,8 +23,15 @@ def hollow(
     """An ordinary tensor, and its storage, which has no memory. Code that asks for its address raises `message`."""
     storage = _C._construct_storage_from_data_pointer(0, device, nbytes)
     tensor = torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
-    _C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+    if _C._autograd._profiler_enabled():  # it notes each tensor's address, and would lose its place at an error
+        _C._set_throw_on_mutable_data_ptr(tensor)
+    else:
+        _C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
     return tensor, storage
+
+
+def is_hollow_error(error: RuntimeError, message: str) -> bool:
+    return any(words in str(error) for words in (message, "data is not allocated yet", "Cannot access data pointer"))
 
 
 def with_flags(tensor: Tensor, conjugate: bool, negative: bool) -> Tensor:
@@ -70,6 +78,32 @@ def is_held_by_python(reference: weakref.ref[Tensor]) -> bool:
     return count > (_references_of_a_saved_tensor() if shared else 0)
 
 
+_sorting = threading.Lock()
+_shared: list[tuple[weakref.ref[Any], weakref.ref[Tensor]]] = []  # each storage that a snapshot shares, and that
+
+
+def stop_sharing(tensors: list[Tensor]) -> None:
+    """PyTorch cannot resize a storage that has been cloned lazily until something has asked to write to it."""
+    for tensor in tensors:
+        if (
+            tensor.layout is torch.strided
+            and type(tensor) in (Tensor, torch.nn.Parameter)
+            and _C._is_cow_tensor(tensor)
+        ):
+            tensor.data_ptr()
+
+
+def end_snapshots() -> None:
+    """The same for storages whose snapshots have all gone, which copies nothing."""
+    with _sorting:
+        entries = [(alive(source), source, copy) for source, copy in _shared]
+        _shared[: len(entries)] = [(source, copy) for _, source, copy in entries if copy() is not None]
+    needed = {id(storage) for storage, _, copy in entries if copy() is not None}
+    for storage, _, _ in entries:
+        if storage is not None and id(storage) not in needed:
+            storage.data_ptr()
+
+
 def snapshot(tensor: Tensor) -> Tensor:
     """A copy that later writes cannot reach, not even those through `.data`. Usually it shares the memory until one."""
     storage = storage_of(tensor)
@@ -77,9 +111,12 @@ def snapshot(tensor: Tensor) -> Tensor:
     # storage is better copied than left to copy it all.
     if storage.resizable() and storage.nbytes() <= 4 * tensor.nbytes:
         try:
-            return torch._lazy_clone(tensor)
+            copy = torch._lazy_clone(tensor)
         except RuntimeError:  # pinned, shared or mapped memory
             pass
+        else:
+            _shared.append((weakref.ref(storage), weakref.ref(copy)))
+            return copy
     if 0 in tensor.stride():
         compact = [1 if stride == 0 else size for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
         return tensor.as_strided(compact, tensor.stride()).clone().expand(tensor.shape) if tensor.numel() else tensor

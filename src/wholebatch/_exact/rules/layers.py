@@ -64,9 +64,9 @@ def _deformable_convolution(step: Step) -> Split:
     return batch_first(step, "input", "offset", "mask")
 
 
-@rule("convolution convolution_backward")
+@rule("convolution _convolution convolution_backward")
 def _convolution(step: Step) -> list[Placement]:
-    x, weight, backward = step["input"], step["weight"], step.name != "convolution"
+    x, weight, backward = step["input"], step["weight"], step.name.endswith("backward")
     if backward:
         step.masked()
     if x.ndim > 3:  # the meta kernel does not know which device's kernel it stands for

@@ -9,6 +9,7 @@ point every gradient is computed, before any node from outside the block can mee
 from __future__ import annotations
 
 import weakref
+from bisect import bisect
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -70,15 +71,16 @@ class Pass:
         if root is None or root in self.ours or nodes.accumulates(root):
             return
         floor = 0 if self.nested else min(scope.floor, nodes.priority(root))
-        found, leaves, sharded = [root], [], False
+        found, sharded = [root], False
+        leaves: dict[Any, int] = {}  # each with the priority of the last node that it waits for
         self.ours.add(root)
         for node in found:
             sharded |= _guard(node)
             for source, _ in node.next_functions:
-                if source is None or source in self.ours:
+                if source is not None and nodes.accumulates(source):
+                    leaves[source] = min(nodes.priority(node), leaves.get(source, nodes.FIRST))
+                elif source is None or source in self.ours:
                     continue
-                if nodes.accumulates(source):
-                    leaves.append(source)
                 elif nodes.priority(source) >= floor:
                     found.append(source)
                 else:  # on another device's thread, it may run before the block's last node has
@@ -86,8 +88,13 @@ class Pass:
                         source.metadata[_DELIVERS] = source.register_prehook(_real_gradients)
                     continue
                 self.ours.add(source)
-        for leaf in leaves:
-            _delay(leaf, nodes.FIRST if sharded else floor)
+        # A hook may look at the `.grad` of later layers, so those are written before it, at the price of a plan. Not
+        # among ranks, whose hooks may differ: DDP must send each gradient at the same point on all.
+        stops = (
+            [] if scope.synchronised else sorted(nodes.priority(node) + 1 for node in found if nodes.is_hooked(node))
+        )
+        for leaf, user in leaves.items():
+            _delay(leaf, nodes.FIRST if sharded else [floor, *stops][bisect(stops, user)])
         self._delayed += leaves
         if not self._inherited:
             for node in found:
@@ -98,12 +105,6 @@ class Pass:
                 if floor in self._last:
                     self._last[floor][1].remove()
                 self._last[floor] = nodes.priority(last), last.register_hook(_after_last)
-
-    def deliver(self, gradients: list[Tensor]) -> None:
-        """By now all of this block's backward has been recorded, so one plan makes every gradient."""
-        if not self.nested:
-            self.recorder.tape.settle(gradients=True)
-        self.recorder.tape.read(gradients)
 
     def _finish(self) -> None:
         self.recorder.tape.backward = self._outer
@@ -134,7 +135,7 @@ def _stand_ins(tensors: Any) -> list[Tensor]:
 def _real_gradients(gradients: Any) -> None:
     if waiting := _stand_ins(gradients):
         found = passes.get(nodes.task())
-        make_real(waiting) if found is None else found.deliver(waiting)
+        make_real(waiting) if found is None else found.recorder.tape.read(waiting)
 
 
 def _guard(node: Any) -> bool:
@@ -173,4 +174,4 @@ def _before_accumulating(gradients: Any) -> None:
         _restore(leaf)
     # The input of a reentrant checkpoint is a leaf too, and its gradient goes on to earlier layers.
     if not (_stand_ins([leaf.variable]) and dispatch.depth()):
-        _real_gradients(gradients)
+        _real_gradients((gradients, leaf.variable.grad))

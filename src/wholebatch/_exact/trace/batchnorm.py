@@ -131,17 +131,14 @@ def _stock_forward(recorder: Recorder, operator: Operator, arguments: dict[str, 
 
 
 def _put_off(recorder: Recorder, update: Update) -> None:
-    tape, mark = recorder.tape, mark_of(update.running.mean)
-    # Bare calls are applied before layers' updates, so one that follows a layer's must wait for it.
-    if mark is not None and (mark is not tape or (update.tracker is None and _has_layer_update(recorder, update))):
-        mark.flush()
+    tape = recorder.tape
+    for mark in set(map(mark_of, update.buffers())) - {None}:
+        # Bare calls are applied before layers' updates, so one that follows a layer's must wait for it.
+        if mark is not tape or (update.tracker is None and any(other.tracker for other in tape.updates)):
+            mark.flush() if type(mark) is not Buffer else tape.read(update.buffers())
     tape.put_off(update)
     if len(tape.updates) >= _MOST_UPDATES:
         tape.flush()
-
-
-def _has_layer_update(recorder: Recorder, update: Update) -> bool:
-    return any(other.tracker and other.running.mean is update.running.mean for other in recorder.tape.updates)
 
 
 def _stock_backward(recorder: Recorder, operator: Operator, arguments: dict[str, Any]) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from wholebatch._exact.trace import recipes, starts
 from wholebatch._exact.trace.operators import Operator
 from wholebatch._exact.trace.standins import MARK, Buffer, StandIn, mark_of
 from wholebatch._exact.trace.tape import Tape
-from wholebatch._torch import dispatch, regions, storage
+from wholebatch._torch import dispatch, storage
 
 _USUAL = (StandIn, nn.Parameter, Tensor)
 _SETTINGS = (bool, type(None), str, torch.dtype, torch.device, torch.memory_format, torch.layout)
@@ -105,13 +104,8 @@ def _record(
     if from_little and recipe.batch and recipe.made[0].layout.nbytes < starts.SMALL:
         return NotImplemented
     loose = loose and (start is None or grows)
-    # A checkpoint draws again, perhaps when the same tensor has become real. Only whole draws are sure to agree.
-    if operator.random and (loose or any(regions.position())):
-        return NotImplemented
     inputs = [values.get(read.position) or storage.snapshot(tensors[read.position]) for read in recipe.reads]
     op = Op(recipe, settings, inputs, options, backward, loose, operator.communicates)
-    if operator.random:
-        op.seed = _seed(recipe.made[0].layout.device, settings.get("generator"))
     if recipe.sums:
         tape.add(op)
     return _results(tape, recipe, op.make(), tensors, backward)
@@ -130,12 +124,3 @@ def _results(tape: Tape, recipe: Recipe, made: list[Value], tensors: dict[Positi
         else:
             results.append(item[0] if len(item) == 1 else tensors[item])
     return tuple(results) if recipe.is_tuple else results[0]
-
-
-def _seed(device: torch.device, generator: torch.Generator | None) -> int:
-    """A number that follows from the generator's state, which then moves on. The host does not wait."""
-    if device.type == "cpu":
-        return int(torch.empty((), dtype=torch.long, device=device).random_(generator=generator))
-    state = torch.get_device_module(device).get_rng_state(device) if generator is None else generator.get_state()
-    torch.empty(1, device=device).uniform_(generator=generator)
-    return int.from_bytes(hashlib.blake2b(bytes(state.tolist()), digest_size=7).digest(), "little")

@@ -19,18 +19,7 @@ from torch import Tensor
 from wholebatch._exact.trace.standins import READS, make_real
 from wholebatch._torch import dispatch
 
-_KNOWN = {
-    "builtins",
-    "torch",
-    "torch._C",
-    "torch._C._nn",
-    "sys",
-    "math",
-    "_operator",
-    "torch._C._autograd",
-    "torch._C._dynamo.guards",
-    "_weakref",
-}
+_KNOWN = {"builtins", "sys", "math", "_weakref", "torch", "torch._C", "torch._C._nn"}  # the usual ones, for speed
 
 
 class _State(threading.local):

@@ -29,6 +29,7 @@ class Operator:
     random: bool = False
     is_view: bool = False
     communicates: bool = False
+    resizes: bool = False
     composite: bool = False  # on some device
 
 
@@ -95,5 +96,6 @@ def _describe(function: Any) -> Operator:
         random=random,
         is_view=schema.is_view,
         communicates=function.namespace in ("c10d", "_c10d_functional"),
+        resizes=schema.has_out or name in ("resize", "resize_as", "set"),
         composite=dispatch.is_composite(function, None),
     )

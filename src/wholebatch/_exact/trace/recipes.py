@@ -32,7 +32,7 @@ class Start(NamedTuple):
 
     position: Position | None  # None for an operator that only makes a tensor
     batch: int
-    axis: int = 0
+    split: Split = Split(0)
     grows: bool = False  # it is no layer, but makes a large result from little
 
 
@@ -132,7 +132,7 @@ def _batches(tensors: tuple[Argument, ...], microbatch: int, start: Start | None
 
 
 def _operand(x: Argument, example: Tensor, batch: int, start: Start | None) -> rules.Operand:
-    split = Split(start.axis) if batch and start is not None and start.position == x.position else None
+    split = start.split if batch and start is not None and start.position == x.position else None
     if x.layout is not None and x.layout.batch:
         split = split_of(x.layout, x.view, batch)
     return rules.Operand(tuple(x.view.shape), x.view.dtype, split, example)
@@ -205,7 +205,7 @@ def _place(operator: Operator, step: rules.Step, tensors: tuple[Argument, ...]) 
     # Work on sums alone, such as casting a weight's gradient, waits until they exist. With several results, or a
     # layer's, only the operator's rule knows how the real kernel differs from the meta kernel.
     is_ours = not dispatch.is_operator(operator.target)
-    if operator.random or operator.name.startswith("convolution") or (len(step.results) > 1 and not is_ours):
+    if operator.random or "convolution" in operator.name or (len(step.results) > 1 and not is_ours):
         raise rules.Mixes
     if operator.name in rules.making.NAMES or step["non_blocking"]:
         raise rules.Mixes

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from wholebatch._errors import WholebatchError
 from wholebatch._exact import rules
-from wholebatch._exact.trace import backward, batchnorm, deferral, extensions, recurrent, starts
+from wholebatch._exact.graph import Options
+from wholebatch._exact.trace import backward, batchnorm, deferral, draws, extensions, recurrent, starts
 from wholebatch._exact.trace.operators import Operator, operator_of
 from wholebatch._exact.trace.recipes import Start
 from wholebatch._exact.trace.scope import Scope, running_module
@@ -51,14 +52,15 @@ def _resume(scope: Scope, _: Any) -> None:
 class Recorder(dispatch.Mode):
     def __init__(self, scope: Scope, task: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.scope, self.hooks, self.tape = scope, backward.Hooks(scope, _resume), Tape(scope)
+        self.scope, self.hooks = scope, backward.Hooks(scope, _resume)
+        self.tape = Tape(scope, self.hooks.on_tensor)
         self.is_open: Callable[[], Any] = lambda: True
         self.whole_in: Any = None  # an autograd node that runs compiled code
         self.moving = False  # `Exact` is moving a batch to the model's device
         self.counted: Any = None  # the stock layer that has just raised its counter, for an update that is to be made
         self._task = task  # the backward pass that the block itself is in, as when a checkpoint recomputes it
         self._folded: tuple[Callable[[], Any], int] = lambda: None, 0
-        self._seen: list[weakref.ref[Tensor]] = []  # every result
+        self._seen: list[weakref.ref[Tensor]] = []  # results
         self._prune_at = _FEWEST_TO_PRUNE
 
     @dispatch.never_compiled
@@ -69,16 +71,18 @@ class Recorder(dispatch.Mode):
                 return NotImplemented  # the operators on what that subclass wraps will come back here
             with dispatch.without_torch_function():
                 result = self._handle(func, args, kwargs or {})
-            self._seen += (
-                (weakref.ref(result),) if isinstance(result, Tensor) else map(weakref.ref, tensors_in([result]))
-            )
-            if len(self._seen) > self._prune_at:
-                self._seen = [weakref.ref(tensor) for tensor in storage.all_alive(self._seen)]
-                self._prune_at = 2 * len(self._seen) + _FEWEST_TO_PRUNE
+            if torch.is_grad_enabled() or internals.is_inside_autograd_function():  # autograd may give it a node
+                self._note(result)
             return result
         finally:
             if self.tape.deferring or (watching and (extensions.state.calls or nodes.task() != self._task)):
                 extensions.start()
+
+    def _note(self, result: Any) -> None:
+        self._seen += map(weakref.ref, tensors_in([result]))
+        if len(self._seen) > self._prune_at:
+            self._seen = [weakref.ref(tensor) for tensor in storage.all_alive(self._seen)]
+            self._prune_at = 2 * len(self._seen) + _FEWEST_TO_PRUNE
 
     def _handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         operator = operator_of(func)
@@ -89,13 +93,15 @@ class Recorder(dispatch.Mode):
             return dispatch.decompose(self, func, args, kwargs)
         marks = [mark for mark in map(mark_of, tensors) if mark is not None]
         in_backward = nodes.task() != self._task
-        if in_backward and (marks or self.scope.synchronised):
+        if in_backward and (marks or self.tape.deferring or self.scope.synchronised):
             self._join_backward()
         if operator.is_view:
             return self._view(operator, args, kwargs, marks)
-        if func is _COUNT and not marks and not args[0].dim():
+        if func is _COUNT and Buffer not in map(type, marks) and not args[0].dim():
             self.counted = batchnorm.note_count(self, args[0])
-        expand = _EXPANSIONS.get(operator.name)
+        expand = draws.draw if operator.random and operator.rule else _EXPANSIONS.get(operator.name)
+        if operator.resizes:
+            storage.stop_sharing(tensors)
         if marks or expand or operator.communicates or in_backward or self.moving or operator.name in starts.NAMES:
             arguments = dict(zip(operator.arguments, args, strict=False), **kwargs)
             with self.tape.lock:
@@ -136,7 +142,7 @@ class Recorder(dispatch.Mode):
         """Sees that a later backward pass is recorded too. It can enter the graph only at a tensor that is real."""
         seen, self._seen = self._seen, []
         # DDP sends gradients as they arrive, so a rank whose batch was too small to split must be as late as others.
-        if always or self.tape.has_stand_ins() or self.scope.synchronised:
+        if always or self.tape.has_stand_ins() or self.scope.synchronised or any(self.scope.draws.values()):
             with dispatch.without_torch_function():
                 for tensor in storage.all_alive(seen):
                     if type(tensor) is not StandIn:
@@ -178,11 +184,15 @@ class Recorder(dispatch.Mode):
         ours = found is not None and nodes.running() in found.ours
         return start if ours or (self.tape.deferring and self.scope.owns(running_module())) else None
 
-    def defer(self, operator: Operator, arguments: dict[str, Any], start: Start | None = None) -> Any:
+    def defer(
+        self, operator: Operator, arguments: dict[str, Any], start: Start | None = None, options: Options | None = None
+    ) -> Any:
         """Stand-ins for the operator's results, or `NotImplemented` if it must run now."""
         if operator.rule is None or extensions.state.calls or (self.whole_in and self.whole_in is nodes.running()):
             return NotImplemented
-        return deferral.defer(self.tape, self.scope.options, operator, arguments, start, nodes.task() != self._task)
+        return deferral.defer(
+            self.tape, options or self.scope.options, operator, arguments, start, nodes.task() != self._task
+        )
 
     def call(self, operator: Operator, arguments: dict[str, Any], start: Start | None = None) -> Any:
         """The operator's results: stand-ins if it can be put off, and otherwise real."""

@@ -17,12 +17,14 @@ from wholebatch._exact.graph import Summed
 from wholebatch._exact.layout import Split
 from wholebatch._exact.trace.operators import Operator
 from wholebatch._exact.trace.recipes import Start
+from wholebatch._exact.trace.standins import is_split, mark_of, tensors_in
 
 if TYPE_CHECKING:
     from wholebatch._exact.trace.recorder import Recorder
 
 _aten = torch.ops.aten
 _SEQUENCES = ("input", "output", "grad_output")
+_REMADE = ("output", "hy_", "cy_")  # with the workspace
 _STATES = ("hx", "cx", "grad_hy", "grad_cy", "hx_", "cx_", "cx_tmp", "hy_", "cy_")
 _CUDNN = "input weight weight_stride0 weight_buf hx cx mode hidden_size proj_size num_layers batch_first dropout"
 
@@ -31,13 +33,18 @@ def _packed(arguments: dict[str, Any]) -> dict[str, Any]:
     return {key: x.contiguous() if key in _STATES + _SEQUENCES and x is not None else x for key, x in arguments.items()}
 
 
+def _batch_axis(arguments: dict[str, Any]) -> int:
+    """oneDNN takes one layer at a time, and always time first."""
+    return 0 if "hx" in arguments and arguments["batch_first"] else 1
+
+
 def _axes(step: rules.Step) -> tuple[Split, Split]:
-    """Where sequences and states hold the samples. oneDNN takes one layer at a time, and always time first."""
+    """Where sequences and states hold the samples."""
     outer = next((x.split.outer for _, x in step.tensors(*_SEQUENCES, *_STATES) if x.split), None)
     if outer is None:
         raise rules.Mixes
     cudnn = "hx" in step.arguments
-    sequence, state = Split(0 if cudnn and step["batch_first"] else 1, outer), Split(int(cudnn), outer)
+    sequence, state = Split(_batch_axis(step.arguments), outer), Split(int(cudnn), outer)
     for position, x in step.tensors(*_SEQUENCES, *_STATES):
         step.need(position, x, sequence if position[0] in _SEQUENCES else state)
     return sequence, state
@@ -49,7 +56,7 @@ def _forward_rule(step: rules.Step) -> list[Any]:
 
 
 def _backward_rule(step: rules.Step) -> list[Any]:
-    step.dropped += ["output", "hy_", "cy_"]  # these are made again with the workspace
+    step.dropped += _REMADE
     sequence, state = _axes(step)
     return [sequence, state, state, *[Summed()] * (len(step.results) - 3)]
 
@@ -128,8 +135,7 @@ def _forward(recorder: Recorder, operator: Operator, arguments: dict[str, Any]) 
     if arguments["batch_sizes"] or (arguments.get("dropout") and arguments["train"]):
         return NotImplemented
     x, cudnn = arguments["input"], operator.name == "_cudnn_rnn"
-    axis = 0 if cudnn and arguments["batch_first"] else 1
-    start: Start | None = recorder.start_at_layer("input", x, axis)
+    start = recorder.start_at_layer("input", x, _batch_axis(arguments))
     results = recorder.defer(_FORWARD[operator.name], arguments, start)
     if results is NotImplemented:
         return results
@@ -141,7 +147,11 @@ def _backward(recorder: Recorder, operator: Operator, arguments: dict[str, Any])
     cudnn = operator.name == "_cudnn_rnn_backward"
     if arguments["reserve" if cudnn else "workspace"].numel():
         return NotImplemented
-    dx, dhx, dcx, *weights = recorder.call(_CUDNN_BACKWARD if cudnn else _ONEDNN_BACKWARD, arguments)
+    axis = _batch_axis(arguments)
+    taken = tensors_in(item for key, item in arguments.items() if key not in _REMADE)
+    split = any(is_split(mark_of(tensor)) for tensor in taken)
+    start = None if split else Start(("input", None), arguments["input"].shape[axis], Split(axis))
+    dx, dhx, dcx, *weights = recorder.call(_CUDNN_BACKWARD if cudnn else _ONEDNN_BACKWARD, arguments, start)
     return (dx, dhx, dcx, weights) if cudnn else (dx, *weights, dhx, dcx)
 
 

@@ -55,6 +55,7 @@ class Scope:
         self.floor = dispatch.under(None, nodes.unused_priority)  # older autograd nodes are not this block's
         self.batches: dict[int, None] = {}  # the latest numbers of samples at which splitting started
         self.buffers: list[weakref.ref[Any]] = []  # behind the stand-ins
+        self.draws: dict[Any, Any] = {}  # how each state of a generator was drawn from
         self.synchronised = False
         self._members: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
         self._first, self._calls = 0, 0

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from wholebatch._exact.graph import Value
 from wholebatch._exact.layout import view_of
-from wholebatch._torch import dispatch, storage
+from wholebatch._torch import dispatch, nodes, storage
 
 if TYPE_CHECKING:
     from wholebatch._exact.trace.tape import Tape
@@ -44,6 +44,7 @@ _METADATA = {
     Tensor.size,
     Tensor.stride,
 }
+_HARMLESS = ("__get__", "register_hook", "retain_grad")  # these need no values, and so no recorder
 _SEQUENCES = (list, tuple)
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
@@ -119,6 +120,7 @@ class Buffer:
         self.real = real
         self.hold(None)
         for tensor in tensors:
+            self.tape.leaving(tensor)
             self.fill(tensor)
         self._tensors = []
 
@@ -189,6 +191,9 @@ class StandIn(storage.Ordinary):
         reads = name in READS or (name == "__set__" and func == _SET_DATA)
         if reads or not (recording or name in _HARMLESS or any(tape.rejoin() for tape in _tapes(items))):
             make_real(items)
+        if name == "register_hook":
+            with dispatch.without_subclasses():
+                nodes.note_hook(args[0].grad_fn)
         if others := tuple(kind for kind in types if kind not in (StandIn, Tensor)):
             return others[0].__torch_function__(func, others, args, kwargs)
         if name in ("backward", "grad"):
@@ -197,7 +202,7 @@ class StandIn(storage.Ordinary):
             try:
                 result = func(*args, **kwargs)
             except RuntimeError as error:
-                if HOLLOW not in str(error):
+                if not storage.is_hollow_error(error, HOLLOW):
                     raise
             else:
                 if not recording and name == "__get__" and isinstance(result, Tensor):  # `.data` and `.T` are views
@@ -213,9 +218,6 @@ class StandIn(storage.Ordinary):
                 return mark.track(storage.as_subclass(self, cls))
         make_real([self])
         return self.as_subclass(cls)
-
-
-_HARMLESS = ("__get__", "register_hook", "retain_grad")
 
 
 def _reading(name: str) -> Callable[..., Any]:

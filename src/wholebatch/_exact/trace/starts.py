@@ -8,13 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from wholebatch._exact import rules
+from wholebatch._exact.layout import Split
 from wholebatch._exact.trace.operators import Operator
 from wholebatch._exact.trace.recipes import Start
 from wholebatch._torch import dispatch, internals, storage
 
 # The argument that has the samples on axis 0.
 LAYERS = {
-    "convolution": "input", "addmm": "mat1", "mm": "self", "embedding": "indices", "native_batch_norm": "input",
+    "convolution": "input", "_convolution": "input",
+    "addmm": "mat1", "mm": "self", "embedding": "indices", "native_batch_norm": "input",
     "cudnn_batch_norm": "input", "torchvision::deform_conv2d": "input",
 }  # fmt: skip
 NAMES = {*LAYERS, *rules.making.NAMES}  # all that can start it outside a backward pass
@@ -29,9 +31,13 @@ def is_allowed(device: torch.device) -> bool:
 
 def at_layer(key: str, x: Tensor, axis: int, leading: int | None) -> Start | None:
     """`leading` is the first size of the tensor that `x` was folded from, as `linear` folds (N, T, C) into rows."""
-    if not x.dim() or isinstance(storage.base_of(x), nn.Parameter):  # a product of weights
+    if not x.dim() or (
+        key in ("self", "mat1") and isinstance(storage.base_of(x), nn.Parameter)
+    ):  # a product of weights
         return None
-    return Start((key, None), leading if leading and x.dim() == 2 and len(x) % leading == 0 else x.shape[axis], axis)
+    return Start(
+        (key, None), leading if leading and x.dim() == 2 and len(x) % leading == 0 else x.shape[axis], Split(axis)
+    )
 
 
 def at_growth(operator: Operator, arguments: dict[str, Any], batches: dict[int, None], backward: bool) -> Start | None:

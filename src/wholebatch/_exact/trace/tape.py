@@ -19,9 +19,10 @@ from wholebatch._torch import dispatch, nodes, storage
 
 
 class Tape:
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, leaving: Callable[[Tensor], None]) -> None:
         self.scope = scope
         self.scopes = {scope}  # a backward pass may go through several blocks
+        self.leaving = leaving  # hears of each tensor that becomes real
         self.lock = threading.RLock()  # autograd has a thread for each device
         self.deferring = False  # Python may hold a stand-in
         self.updates: list[updates.Update] = []
@@ -54,6 +55,11 @@ class Tape:
             self._awaiting.append(tensor)
             if type(tensor) is Tensor:
                 tensor.__class__ = StandIn
+        if (
+            any(tensor.is_cpu and not storage.storage_of(tensor).resizable() for tensor in update.buffers())
+            and update.moments
+        ):
+            self.flush()  # NumPy has a view of it, and could look at any time
 
     def rejoin(self) -> bool:
         """Resumes recording for a hook that autograd calls before ours."""
@@ -115,10 +121,11 @@ class Tape:
         return [buffer for scope in self.scopes for reference in scope.buffers if (buffer := reference())]
 
     def _settle(self, gradients: bool, leaving: Collection[Any]) -> None:
-        live = [buffer for buffer in self._live() if buffer not in leaving]
+        live = (buffer for buffer in self._live() if buffer not in leaving)
         self._realise([buffer for buffer in live if (gradients and buffer.backward) or buffer.is_reachable()], True)
         self.deferring = False
         self.scope.settled()
+        storage.end_snapshots()
 
     def _take(self) -> tuple[list[Op], list[updates.Update]]:
         due = [*self._collectives, *(op for reference in self._sums if (op := reference()) and not op.ran)]

@@ -1,0 +1,93 @@
+"""Makes a generator's state give the same numbers each time that it is restored.
+
+A split operator draws otherwise than a whole one. Reversible networks and hand-written recomputation restore the
+generator and run a layer again, and the second time its input may be whole where it was split, or the other way round.
+So each block remembers how it drew from each state, and draws that way again.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from wholebatch._exact.trace import starts
+from wholebatch._exact.trace.operators import Operator, operator_of
+from wholebatch._exact.trace.recipes import Start
+from wholebatch._exact.trace.standins import is_split, mark_of, tensors_in
+from wholebatch._torch import dispatch, regions
+
+if TYPE_CHECKING:
+    from wholebatch._exact.trace.recorder import Recorder
+
+_MOST_DRAWS = 4096  # to remember: far more than a step makes
+_CLONE, _COPY = torch.ops.aten.clone.default, torch.ops.aten.copy_.default
+
+
+def draw(recorder: Recorder, operator: Operator, arguments: dict[str, Any]) -> Any:
+    """The results of a random operator that has a rule."""
+    tensors = tensors_in(arguments.values())
+    if not tensors or tensors[0].is_meta or tensors[0].is_nested or not starts.is_allowed(tensors[0].device):
+        return recorder.run_whole(operator, arguments)
+    device, generator = arguments.get("device") or tensors[0].device, arguments.get("generator")
+    state = dispatch.under(None, _fingerprint, device, generator)
+    key = state, operator, *(x.shape for x in tensors)
+    known = [scope.draws[key] for scope in recorder.tape.scopes if key in scope.draws]
+    # A checkpoint may be recomputed under another block, or under none. Only whole draws are then sure to agree.
+    whole = known[0] is None if known else not any(map(_descends_from_a_layer, tensors)) or any(regions.position())
+    given = arguments if whole or not known else _split_again(recorder, arguments, *known[0])
+    result = NotImplemented if whole else recorder.defer(operator, given)
+    how = None
+    if result is NotImplemented:
+        result = recorder.run_whole(operator, arguments)
+    else:
+        op = mark_of(tensors_in([result])[0]).value.op
+        op.seed, how = state, (op.recipe, op.options)
+        dispatch.under(None, lambda: torch.empty(1, device=device).uniform_(generator=generator))  # the state moves on
+        for name in operator.written:
+            if given[name] is not arguments[name]:
+                recorder.call(_operator(_COPY), {"self": arguments[name], "src": given[name]})
+                result = arguments[name] if result is given[name] else result
+    draws = recorder.scope.draws
+    draws[key] = how
+    if len(draws) > _MOST_DRAWS:
+        del draws[next(iter(draws))]
+    return result
+
+
+def _descends_from_a_layer(tensor: Tensor) -> bool:
+    return is_split(mark := mark_of(tensor)) and not mark.value.loose
+
+
+def _operator(function: Any) -> Operator:
+    found = operator_of(function)
+    assert found is not None
+    return found
+
+
+def _split_again(recorder: Recorder, arguments: dict[str, Any], recipe: Any, options: Any) -> dict[str, Any]:
+    """The arguments, with each tensor that is not split as it was the first time replaced by a copy that is."""
+    splits = {read.position[0]: read.split for read in recipe.reads if read.split}
+    given = dict(arguments)
+    for name, split in (splits or {"self": recipe.made[0].placement}).items():
+        mark = mark_of(arguments[name])
+        if not (is_split(mark) and (mark.value.layout.batch, mark.value.options) == (recipe.batch, options)):
+            recorder.tape.read([arguments[name]])
+            start = Start(("self", None), recipe.batch, split)
+            given[name] = recorder.defer(_operator(_CLONE), {"self": arguments[name]}, start, options)
+            given[name] = arguments[name] if given[name] is NotImplemented else given[name]
+    return given
+
+
+def _fingerprint(device: torch.device, generator: torch.Generator | None) -> int:
+    """A number that stands for the generator's state. That is on the host for every device, so nothing waits."""
+    if generator is not None:
+        state = generator.get_state()
+    else:
+        state = torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+    return int.from_bytes(
+        hashlib.blake2b(ctypes.string_at(state.data_ptr(), state.nbytes), digest_size=7).digest(), "little"
+    )
