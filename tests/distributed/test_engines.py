@@ -252,3 +252,15 @@ def test_fsdp_is_refused_inside_exact_and_works_before_it(rank):
         loss(model(front(x)).tanh()).backward()
     loss(oracle(x).tanh()).backward()
     close(front.weight.grad.full_tensor(), oracle[0].weight.grad)
+
+
+@on_ranks(2)
+def test_fsdp_around_a_model_with_a_wrapped_part(rank):
+    oracle, x = nn.Sequential(network(), nn.Tanh()).double(), torch.randn(6, 3, 2, 2).double()
+    model = nn.Sequential(wb.Exact(copy.deepcopy(oracle[0]), 2), nn.Tanh())
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)), reshard_after_forward=True)
+    for _ in range(2):
+        for each in (model, oracle):
+            loss(each(x.clone().requires_grad_())).backward()
+    for ours, theirs in zip(model.parameters(), oracle.parameters(), strict=True):
+        close(ours.grad.full_tensor(), theirs.grad)

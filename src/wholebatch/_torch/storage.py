@@ -5,6 +5,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -101,7 +102,14 @@ def end_snapshots() -> None:
     needed = {id(storage) for storage, _, copy in entries if copy() is not None}
     for storage, _, _ in entries:
         if storage is not None and id(storage) not in needed:
-            storage.data_ptr()
+            with suppress(RuntimeError):  # someone has resized it meanwhile, and will hear of that when they use it
+                storage.data_ptr()
+
+
+def _may_be_sharded(tensor: Tensor) -> bool:
+    """FSDP resizes its weights' storages, unseen, and PyTorch breaks a lazily cloned storage when it is resized."""
+    states = sys.modules.get("torch.distributed._composable_state")
+    return bool(states and states._module_state_mapping) or type(base_of(tensor)).__name__ == "FlatParameter"
 
 
 def snapshot(tensor: Tensor) -> Tensor:
@@ -109,7 +117,7 @@ def snapshot(tensor: Tensor) -> Tensor:
     storage = storage_of(tensor)
     # A storage that NumPy can reach is not resizable, and NumPy's writes would go unnoticed. A small part of a large
     # storage is better copied than left to copy it all.
-    if storage.resizable() and storage.nbytes() <= 4 * tensor.nbytes:
+    if storage.resizable() and storage.nbytes() <= 4 * tensor.nbytes and not _may_be_sharded(tensor):
         try:
             copy = torch._lazy_clone(tensor)
         except RuntimeError:  # pinned, shared or mapped memory
