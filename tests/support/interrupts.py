@@ -1,5 +1,6 @@
 """Ctrl-C, at each place where Python can deliver it."""
 
+import inspect
 import sys
 from pathlib import Path
 
@@ -14,7 +15,8 @@ def interrupted(run, at):
 
     def trace(frame, event, _):
         nonlocal calls
-        calls += frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_code.co_name != "<genexpr>"
+        # Closing a generator counts as a call too, but Python delivers no signal there.
+        calls += frame.f_code.co_filename.startswith(_PACKAGE) and not frame.f_code.co_flags & inspect.CO_GENERATOR
         if calls > at:
             raise KeyboardInterrupt
 

@@ -25,8 +25,9 @@ def test_a_hollow_tensor_has_views_and_no_address_and_can_be_given_data():
     row = x[1]
     assert storage.storage_of(row) is hollow
     assert storage.tensors_on(hollow) == 2
-    with pytest.raises(RuntimeError, match="the message"):
-        row.sum()
+    with pytest.raises(RuntimeError) as raised:
+        row.data_ptr()
+    assert storage.is_hollow_error(raised.value, "the message")
     storage.assign_data(row, torch.ones(3))
     assert (row.sum(), storage.tensors_on(hollow)) == (3, 1)
 

@@ -16,6 +16,8 @@ _C: Any = torch._C
 storage_of = _C.TensorBase.untyped_storage  # past any subclass's own method
 assign_data = _C.TensorBase.data.__set__
 as_subclass = _C.TensorBase.as_subclass
+# Only GPU builds have this. Without it, C++ that takes a typed or a writable address still raises, in PyTorch's words.
+_refuse_every_read = getattr(_C, "_set_storage_data_ptr_access_error_msg", None)
 
 
 def hollow(
@@ -24,10 +26,11 @@ def hollow(
     """An ordinary tensor, and its storage, which has no memory. Code that asks for its address raises `message`."""
     storage = _C._construct_storage_from_data_pointer(0, device, nbytes)
     tensor = torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
-    if _C._autograd._profiler_enabled():  # it notes each tensor's address, and would lose its place at an error
+    # The profiler notes each tensor's address, and would lose its place at an error.
+    if _refuse_every_read is None or _C._autograd._profiler_enabled():
         _C._set_throw_on_mutable_data_ptr(tensor)
     else:
-        _C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+        _refuse_every_read(storage._cdata, message)
     return tensor, storage
 
 

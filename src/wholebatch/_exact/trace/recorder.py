@@ -142,7 +142,7 @@ class Recorder(dispatch.Mode):
         """Sees that a later backward pass is recorded too. It can enter the graph only at a tensor that is real."""
         seen, self._seen = self._seen, []
         # DDP sends gradients as they arrive, so a rank whose batch was too small to split must be as late as others.
-        if always or self.tape.has_stand_ins() or self.scope.synchronised or any(self.scope.draws.values()):
+        if always or self.tape.used or self.scope.synchronised:
             with dispatch.without_torch_function():
                 for tensor in storage.all_alive(seen):
                     if type(tensor) is not StandIn:

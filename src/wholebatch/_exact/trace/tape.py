@@ -25,6 +25,7 @@ class Tape:
         self.leaving = leaving  # hears of each tensor that becomes real
         self.lock = threading.RLock()  # autograd has a thread for each device
         self.deferring = False  # Python may hold a stand-in
+        self.used = False  # it has made one
         self.updates: list[updates.Update] = []
         self.backward: Callable[[], Any] = lambda: None  # a weak reference to the backward pass being recorded
         self._sums: list[weakref.ref[Op]] = []
@@ -40,12 +41,9 @@ class Tape:
 
     def stand_in(self, value: Value, backward: bool) -> Tensor:
         buffer = Buffer(self, value, backward)
+        tensor, self.deferring, self.used = buffer.first_tensor(), True, True
         self.scope.buffers.append(weakref.ref(buffer))
-        self.deferring = True
-        return buffer.first_tensor()
-
-    def has_stand_ins(self) -> bool:
-        return any((buffer := reference()) and buffer.value for reference in self.scope.buffers)
+        return tensor
 
     def put_off(self, update: updates.Update) -> None:
         """The running statistics stay as they are until something looks at them."""
