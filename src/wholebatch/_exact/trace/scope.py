@@ -29,7 +29,7 @@ def _frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def running_locals() -> dict[str, Any]:
+def running_locals(*, through_functions: bool = False) -> dict[str, Any]:
     """Those of the innermost method of a module. There are none within an autograd.Function, which may be in C++."""
     for frame in _frames():
         code = frame.f_code
@@ -37,7 +37,7 @@ def running_locals() -> dict[str, Any]:
             found = frame.f_locals
             if isinstance(found.get("self"), nn.Module):
                 return found
-            if nodes.is_custom(found.get("ctx")):
+            if nodes.is_custom(found.get("ctx")) and not through_functions:
                 break
     return {}
 
@@ -113,7 +113,7 @@ class Scope:
         warnings.warn_explicit(message, UserWarning, file, line)
 
     def place(self) -> str:
-        module = running_module()
+        module = running_locals(through_functions=True).get("self")
         path = next((path for path, member in self.modules() if member is module), None)
         if path is not None:
             return f"in {f'layer {path!r}' if path else 'the model'} ({type(module).__name__})"
