@@ -55,7 +55,7 @@ MUTATIONS = {
         "_exact/run/sweep.py",
         "memory if reusable else flat(memory).clone()",
         "memory",
-        "exact/test_programs.py",
+        "exact/test_cases.py",
     ),
     "the seed of a recomputed draw": (
         "_exact/run/sweep.py",

@@ -201,6 +201,8 @@ def main():
     for info in op_db[part::parts]:
         if info.name.startswith(SKIPPED) or options.only not in info.name:
             continue
+        if info.name == "native_batch_norm" and dtype.itemsize == 2:  # on purpose, we save statistics in 32 bits
+            continue
         if info.supports_dtype(dtype, options.device):
             gradients = info.supports_autograd and dtype in info.supported_backward_dtypes(options.device)
             samples = [s for s in info.sample_inputs(options.device, dtype, gradients) if splits(tree_leaves(s.input))]

@@ -21,6 +21,7 @@ from support.oracle import (
     same_gradients,
     step,
 )
+from support.twins import Kernels
 
 SETTINGS = {"gain": 1.0}
 POWER = 1
@@ -212,5 +213,7 @@ def test_a_step_reads_nothing_back():
     wb.convert(exact.a).momentum = None  # a stock layer would read its counter
     found = operators(partial(step, exact, x))
     assert not READS & found.keys()
-    # Three layers on three pieces: no convolution is computed twice.
-    assert (found["convolution"], found["convolution_backward"]) == (9, 9)
+    with Kernels() as kernels:
+        step(exact, x)
+    # Three layers on three micro-batches: no convolution is computed twice.
+    assert (len(kernels.rows["convolution"]), len(kernels.rows["convolution_backward"])) == (9, 9)

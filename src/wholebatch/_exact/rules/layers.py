@@ -151,6 +151,7 @@ def _batch_norm(step: Step) -> list[Placement]:
         apart(split, [1])
         if backward:
             return [split, Summed(), Summed()]
+        _statistics(step)
         step.results[1:3] = [result.new_empty(0) for result in step.results[1:3]]  # backward takes the buffers
         return [split, *[UNUSED] * 3]
     if split.axis != 1 or step["running_mean"] is not None:
