@@ -54,6 +54,7 @@ def test_a_later_format_is_refused():
 @pytest.mark.parametrize("name", sorted(path.name for path in STORED.glob("forms-*.pt")))
 def test_every_form_of_model_trains_on_as_it_did(name):
     """`Exact`, timm's subclasses and each `compat` form, with what two more steps gave when they were stored."""
+    pytest.importorskip("timm")
     stored = torch.load(STORED / name)
     forms = torch.load(io.BytesIO(stored["pickled"].numpy().tobytes()), weights_only=False)
     assert len(forms) == 12
@@ -65,6 +66,7 @@ def test_every_form_of_model_trains_on_as_it_did(name):
 
 
 def test_a_new_pickle_names_only_public_names_and_the_module_of_aliases():
+    pytest.importorskip("timm")
     forms = torch.load(io.BytesIO(torch.load(STORED / "forms-1.pt")["pickled"].numpy().tobytes()), weights_only=False)
     steps = pickletools.genops(pickle.dumps(forms, 2))
     modules = {name.split()[0] for step, name, _ in steps if step.name == "GLOBAL" and name.startswith("wholebatch")}
