@@ -17,5 +17,8 @@ def run(
     sum_dy_xhat: int,
     reduce: bool,
     eps: float,
+    residual: int,
+    low: float,
+    high: float,
     /,
 ) -> None: ...

@@ -1,13 +1,14 @@
 """The passes in C++, for CPU tensors. Nothing reaches the kernel as a pointer until it has been checked here."""
 
 import ctypes
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from wholebatch._errors import WholebatchError
-from wholebatch._torch.storage import Ordinary
+from wholebatch._torch.storage import Ordinary, address_to_read
 
 try:
     import wholebatch._kernels._cpu as _cpu
@@ -24,6 +25,7 @@ _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CPU = torch.device("cpu")
 _PLAIN = (Tensor, nn.Parameter)
+_UNBOUNDED = -math.inf, math.inf
 
 
 def _find_thread_pool() -> int:
@@ -42,6 +44,10 @@ def _layout(x: Tensor) -> torch.memory_format | None:
         return torch.contiguous_format
     layout = _CHANNELS_LAST.get(x.dim())
     return layout if layout is not None and x.is_contiguous(memory_format=layout) else None
+
+
+def takes(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cpu" and dtype in _DTYPES
 
 
 def covers(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> bool:
@@ -70,7 +76,7 @@ def _pointer(tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype, 
         # Sharding and offloading free a tensor's storage and keep its shape.
         and tensor.untyped_storage().nbytes() >= tensor.storage_offset() * dtype.itemsize + tensor.nbytes
     ):
-        return tensor.data_ptr()
+        return address_to_read(tensor)
     raise WholebatchError(
         f"the native kernel needs a dense {dtype} CPU tensor of shape {tuple(shape)} whose storage is allocated, "
         f"and got {tensor.dtype} on {tensor.device}, shape {tuple(tensor.shape)}, strides {tensor.stride()}."
@@ -87,6 +93,8 @@ def _run(
     bias: Tensor | None = None,
     dy: Tensor | None = None,
     sums: tuple[Tensor, Tensor] | None = None,
+    residual: Tensor | None = None,
+    bounds: tuple[float, float] | None = None,
 ) -> Any:
     """Computes the moments if they are None or, with `dy`, the sums if they are. Returns output, moments and sums."""
     shape, dtype, layout, size = x.shape, x.dtype, _layout(x), x.numel()
@@ -108,6 +116,7 @@ def _run(
             at_sums, reduce = (sums[0].data_ptr(), sums[1].data_ptr()), True
         else:
             at_sums = _pointer(sums[0], row, torch.float32), _pointer(sums[1], row, torch.float32)
+    residual = None if residual is None else residual.resolve_neg().contiguous(memory_format=layout)
     out = torch.empty_like(x) if output else None
     _cpu.run(
         chosen,
@@ -126,6 +135,8 @@ def _run(
         *at_sums,
         reduce,
         eps,
+        _pointer(residual, shape, dtype, True),
+        *(bounds or _UNBOUNDED),
     )
     return out, moments, sums
 
@@ -135,8 +146,17 @@ def moments(x: Tensor) -> Tensor:
     return found
 
 
-def normalise(x: Tensor, moments: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    y: Tensor = _run(x, moments, eps, output=True, weight=weight, bias=bias)[0]
+def normalise(
+    x: Tensor,
+    moments: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    residual: Tensor | None = None,
+    bounds: tuple[float, float] | None = None,
+) -> Tensor:
+    """In the same pass it can add `residual`, and then clamp to `bounds`."""
+    y: Tensor = _run(x, moments, eps, output=True, weight=weight, bias=bias, residual=residual, bounds=bounds)[0]
     return y
 
 

@@ -39,6 +39,8 @@ struct Call {
   int threads;
   Launch launch;
   i64 stream_above;  // bytes of traffic past which output bypasses the cache; 0 for never
+  const void* residual;  // added to y, if not null
+  float low, high;       // then y is clamped to these: 0 and infinity make a ReLU
 };
 
 void run_baseline(const Call&);

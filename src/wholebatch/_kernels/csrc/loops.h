@@ -4,6 +4,7 @@
 //   forward   Σd,  Σd·d         y  = d·slope + offset
 //   backward  Σdy, Σdy·d        dx = (d·slope + dy - offset)·gain
 //
+// Forward may go on to add a residual, which takes dy's place, and to clamp.
 // Sums run in float for a few dozen terms a lane, then move to double.
 
 struct Sums { double first = 0, second = 0; };
@@ -17,11 +18,13 @@ struct Activations {
   const T* dy;
   T* out;
   bool streaming;  // set only if every run or row is whole cache lines
+  bool clamps;
+  float low, high;
 
-  vf gradient(i64 at) const { return Backward ? load(dy + at) : vf{}; }
-  vf gradient(i64 at, i64 count) const { return Backward ? load_some(dy + at, count) : vf{}; }
+  vf gradient(i64 at) const { return Backward || dy ? load(dy + at) : vf{}; }
+  vf gradient(i64 at, i64 count) const { return Backward || dy ? load_some(dy + at, count) : vf{}; }
 
-  Pair gradients(i64 at) const { return Backward ? load_pair(dy + at) : Pair{}; }
+  Pair gradients(i64 at) const { return Backward || dy ? load_pair(dy + at) : Pair{}; }
 
   // Asks for the cache lines of `count` values at `at`, which may lie past the end.
   static void ask(const T* base, i64 at, i64 count) {
@@ -31,7 +34,7 @@ struct Activations {
 
   void fetch(i64 at, i64 count) const {
     ask(x, at, count);
-    if (Backward) ask(dy, at, count);
+    if (Backward || dy) ask(dy, at, count);
   }
 
   // The output too, which an ordinary store would have to read first.
@@ -46,9 +49,14 @@ struct Activations {
     second += term * d;
   }
 
-  static vf apply(vf value, vf g, const Affine<vf>& f) {
+  vf apply(vf value, vf g, const Affine<vf>& f) const {
     vf d = value - f.shift;
-    return Backward ? (d * f.slope + (g - f.offset)) * f.gain : d * f.slope + f.offset;
+    if (Backward) return (d * f.slope + (g - f.offset)) * f.gain;
+    vf y = d * f.slope + f.offset;
+    if (dy) y += g;
+    if (!clamps) return y;
+    y = y < low ? splat(low) : y;  // a NaN stays
+    return y > high ? splat(high) : y;
   }
 };
 

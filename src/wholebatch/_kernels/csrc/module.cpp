@@ -59,10 +59,11 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
 PyObject* run(PyObject*, PyObject* args) {
   int kernel, dtype, reduce, threads;
   long long n, c, s;
-  unsigned long long launch, x, dy, out, weight, bias, moments, sum_dy, sum_dy_xhat;
+  unsigned long long launch, x, dy, out, weight, bias, moments, sum_dy, sum_dy_xhat, residual;
   double eps;
-  if (!PyArg_ParseTuple(args, "iKiiLLLKKKKKKKKpd", &kernel, &launch, &threads, &dtype, &n, &c, &s, &x, &dy, &out,
-                        &weight, &bias, &moments, &sum_dy, &sum_dy_xhat, &reduce, &eps))
+  float low, high;
+  if (!PyArg_ParseTuple(args, "iKiiLLLKKKKKKKKpdKff", &kernel, &launch, &threads, &dtype, &n, &c, &s, &x, &dy, &out,
+                        &weight, &bias, &moments, &sum_dy, &sum_dy_xhat, &reduce, &eps, &residual, &low, &high))
     return nullptr;
   if (size_t(kernel) >= kernels.size() || dtype < kFloat32 || dtype > kFloat16 || n < 1 || c < 1 || s < 1 ||
       threads < 1 || !x || !moments || (dy && !(sum_dy && sum_dy_xhat))) {
@@ -71,7 +72,7 @@ PyObject* run(PyObject*, PyObject* args) {
   }
   const Call call{Dtype(dtype), n, c, s, (const void*)x, (const void*)dy, (void*)out, (const float*)weight,
                   (const float*)bias, (double*)moments, (float*)sum_dy, (float*)sum_dy_xhat, bool(reduce), eps,
-                  threads, (Launch)launch, stream_above(threads)};
+                  threads, (Launch)launch, stream_above(threads), (const void*)residual, low, high};
   bool fitted = true;
   Py_BEGIN_ALLOW_THREADS
   try {

@@ -30,8 +30,10 @@ struct Passes {
   static constexpr i64 kShortPlane = 16;  // planes below this are read as columns
   const Call& call;
   const i64 n = call.n, c = call.c, s = call.s;
-  const Activations<T, Backward> data{static_cast<const T*>(call.x), static_cast<const T*>(call.dy),
-                                      static_cast<T*>(call.out), streams()};
+  const Activations<T, Backward> data{static_cast<const T*>(call.x),
+                                      static_cast<const T*>(Backward ? call.dy : call.residual),
+                                      static_cast<T*>(call.out), streams(),
+                                      call.low > -INFINITY || call.high < INFINITY, call.low, call.high};
   double *const count = call.moments, *const mean = count + c, *const variance = mean + c;
   const double elements = double(n) * s, per_element = 1 / elements, per_degree = 1 / std::max(elements - 1, 1.0);
   const i64 threads = call.launch ? std::clamp<i64>(n * c * s / kGrain, 1, call.threads) : 1;
