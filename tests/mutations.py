@@ -34,8 +34,8 @@ MUTATIONS = {
     ),
     "a mean over uneven micro-batches": (
         "_exact/run/sweep.py",
-        "(stop - start) / sweep.batch",
-        "sweep.microbatch / sweep.batch",
+        "(self._stop - self._start) / self._sweep.batch",
+        "self._sweep.microbatch / self._sweep.batch",
         "exact/test_steps.py",
     ),
     "a view's offset in a micro-batch": ("_exact/layout.py", " + view.offset % run)", ")", "exact/test_steps.py"),
@@ -47,21 +47,33 @@ MUTATIONS = {
     ),
     "the snapshot of a real tensor": (
         "_exact/trace/deferral.py",
-        "storage.snapshot(tensors[read.position])",
-        "tensors[read.position]",
+        "storage.snapshot(tensor)",
+        "tensor",
         "exact/test_cases.py",
     ),
     "the copy before a write in place": (
-        "_exact/run/sweep.py",
+        "_exact/run/calls.py",
         "memory if reusable else flat(memory).clone()",
         "memory",
         "exact/test_cases.py",
     ),
     "the seed of a recomputed draw": (
-        "_exact/run/sweep.py",
+        "_exact/run/calls.py",
         "hash((op.seed, start))",
         "torch.seed() % 2**60",
         "exact/test_block.py",
+    ),
+    "a draw that does not depend on the plan": (
+        "_exact/run/calls.py",
+        "stop - start > self.op.options.grain",
+        "False",
+        "exact/test_budget.py::test_dropout_is_drawn_alike_however_it_is_recomputed",
+    ),
+    "the workspace in a plan": (
+        "_exact/plan/footprint.py",
+        " + cost.workspace",
+        "",
+        "exact/test_budget.py::test_the_budget_holds_and_explain_says_what_was_held",
     ),
 }
 

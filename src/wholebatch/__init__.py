@@ -7,7 +7,7 @@ from wholebatch._batchnorm.masked import masked
 from wholebatch._batchnorm.pause import paused
 from wholebatch._batchnorm.window import accumulate
 from wholebatch._errors import WholebatchError
-from wholebatch._exact.block import exact
+from wholebatch._exact.block import exact, explain
 from wholebatch._exact.wrapper import Exact
 from wholebatch._kernels import get_backend, set_backend
 from wholebatch._tools.audit import audit
@@ -26,6 +26,7 @@ __all__ = [
     "compat",
     "convert",
     "exact",
+    "explain",
     "get_backend",
     "masked",
     "paused",

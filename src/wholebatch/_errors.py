@@ -22,3 +22,8 @@ def name(path: str | None) -> str:
 def require_positive(value: object, what: str) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
         raise BadValue(f"{what} must be an int of 1 or more, not {value!r}.")
+
+
+def plain(text: object) -> str:
+    """Users' text stays text: on one line, with whatever a terminal would act on spelt out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))

@@ -1,9 +1,11 @@
 import json
+import re
 import subprocess
 import sys
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
 import wholebatch as wb
 from wholebatch._cli.main import main
@@ -54,6 +56,18 @@ class Small(nn.BatchNorm1d):
             os.kill(os.getpid(), signal.SIGKILL)
         return super().forward(x).tanh()
 
+def deep():
+    print("noise")
+    layers = (part for _ in range(9) for part in (nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.Dropout(), nn.ReLU()))
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1))
+
+class Reads(nn.Linear):
+    def forward(self, x):
+        return (y := super().forward(x)) / y.max().item()
+
+def reads():
+    return nn.Sequential(Reads(3, 3))
+
 def small():
     return nn.Sequential(nn.Linear(3, 4), Small(4), nn.RReLU())
 """
@@ -71,6 +85,7 @@ def test_compare_as_json_with_a_plot(capfd, tmp_path):
     result = json.loads(capfd.readouterr().out)
     rows = {row["method"]: row for row in result["results"]}
     assert not result["random"]
+    assert rows["Exact"]["spilled_bytes"] > rows["accumulate"]["spilled_bytes"] == 0
     assert rows["Exact"]["gradient_agreement"] > 0.9999 > rows["accumulate"]["gradient_agreement"]
     assert rows["accumulate"]["statistics_error"] < 1e-6 < 0.01 < rows["plain accumulation"]["statistics_error"]
     assert list(rows["Exact"]["error_by_layer"]) == ["[red]$\\bad{$\x1b<b>"]
@@ -104,6 +119,54 @@ def test_compare_fails_in_one_line(capfd, arguments, words):
     (line,) = capfd.readouterr().err.splitlines()
     assert words in line
     assert "\x1b" not in line
+
+
+@pytest.mark.usefixtures("factories")
+def test_compare_with_a_budget(capfd):
+    assert main(["compare", "factories:deep", "--input", "3x16x16", "--memory", "30%", "--json"]) == 0
+    *_, exact = json.loads(capfd.readouterr().out)["results"]
+    assert exact["gradient_agreement"] > 0.9999
+    assert exact["spilled_bytes"] == 0
+    with pytest.raises(SystemExit, match="2"):
+        main(["compare", "factories:deep", "--memory", "8"])
+    assert "8 GiB" in capfd.readouterr().err
+
+
+@pytest.mark.usefixtures("factories")
+def test_plan_makes_no_batch(capfd, tmp_path):
+    arguments = ["plan", "factories:deep", "--batch", "4096", "--input", "3x4096x4096"]  # 768 GiB of input
+    assert main([*arguments, "--json", "--plot", "plot.svg"]) == 0
+    result = json.loads(capfd.readouterr().out)
+    ratios = [row["flops_ratio"] for row in result["budgets"]]
+    assert ratios[0] == 1 <= ratios[1] < ratios[-1]
+    assert result["budgets"][-1]["budget_bytes"] == result["least_bytes"] < result["unsplit_bytes"] / 8
+    assert all(row["peak_bytes"] <= row["budget_bytes"] for row in result["budgets"])
+    assert ElementTree.parse(tmp_path / "plot.svg").getroot().tag.endswith("svg")
+
+
+@pytest.mark.usefixtures("factories")
+def test_the_least_budget_that_plan_gives_works(capfd):
+    assert main(["plan", "factories:deep", "--input", "3x16x16"]) == 0
+    least = re.search(r"least budget that works is (.*?B)", capfd.readouterr().out)[1]
+    model = wb.Exact(sys.modules["factories"].deep(), memory=least)
+    model(torch.randn(32, 3, 16, 16)).sum().backward()
+    assert wb.explain(model).peak_bytes < wb.explain(model).unsplit_bytes / 4
+
+
+@pytest.mark.usefixtures("factories")
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["factories:missing"], "cannot build"),
+        (["factories:small", "--input", "5"], "fails on input of shape (32, 5)"),
+        (["factories:small", "--input", "3", "--batch", "1"], "2 or more"),
+        (["factories:reads", "--input", "3"], "needs a tensor's values in layer '0'"),
+    ],
+)
+def test_plan_fails_in_one_line(capfd, arguments, words):
+    assert main(["plan", *arguments]) == 1
+    (line,) = capfd.readouterr().err.splitlines()
+    assert words in line
 
 
 def test_env(capsys):

@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import wholebatch as wb
 from wholebatch._exact import rules
-from wholebatch._exact.run import sweep
+from wholebatch._exact.run import calls
 from wholebatch._exact.trace import starts
 
 # Uninitialised memory, and functions that look at memory outside the tensor that they are given.
@@ -185,7 +185,7 @@ def main():
     parser.add_argument("--only", default="")
     parser.add_argument("--part", default="0/1")
     options = parser.parse_args()
-    dtype, counts, prepare = getattr(torch, options.dtype), Counter(), sweep._Step.__init__
+    dtype, counts, prepare = getattr(torch, options.dtype), Counter(), calls.Step.__init__
     part, parts = map(int, options.part.split("/"))
 
     def noting(step, op, *args):
@@ -193,7 +193,7 @@ def main():
         DREW.update([op.recipe.name] * op.recipe.random)
         prepare(step, op, *args)
 
-    sweep._Step.__init__, starts.SMALL = noting, 0
+    calls.Step.__init__, starts.SMALL = noting, 0
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     for name, function, *args in more_cases(options.device, dtype):

@@ -24,7 +24,7 @@ from support.interrupts import interrupted
 from support.oracle import close, loss, network, same_buffers, same_gradients, snapshot, step, unchanged, updates
 from support.twins import Kernels, Small, agree, data, two_steps, whole_run
 from wholebatch._exact.graph import Op
-from wholebatch._exact.plan.sweeps import plan
+from wholebatch._exact.plan.streaming import plan
 from wholebatch._exact.trace import recipes
 
 

@@ -1,5 +1,6 @@
 """Random programs, run on a stock model and under wholebatch. All tensors are (4, 4, 4), so no size gives a hint."""
 
+import functools
 import os
 import random
 
@@ -10,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import wholebatch as wb
+from support.plans import squeezed
 from support.twins import FORMS, agree, data
 from wholebatch._exact.trace import starts
 
@@ -197,8 +199,9 @@ def training(seed, device):
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad", "ignore:Attempting to run cuBLAS")
 @pytest.mark.parametrize("seeds", [range(i, SEEDS, 10) for i in range(10)], ids=str)
-def test_a_random_program(device, seeds, monkeypatch):
-    ran, seeds = 0, seeds[:: 1 if device.type == "cpu" else 6]  # the emulated device is slow
+@pytest.mark.parametrize("budgeted", [False, True], ids=["microbatch", "budget"])
+def test_a_random_program(device, seeds, budgeted, monkeypatch, tmp_path):
+    ran, seeds = 0, seeds[:: (1 + budgeted) * (1 if device.type == "cpu" else 6)]  # the emulated device is slow
     for seed in seeds:
         monkeypatch.setattr(starts, "SMALL", 0 if seed % 4 else starts.SMALL)
         torch.manual_seed(seed)
@@ -209,8 +212,13 @@ def test_a_random_program(device, seeds, monkeypatch):
         except RuntimeError:  # stock refuses some, such as those that overwrite what autograd has saved
             continue
         ran += 1
+        form, chance = FORMS[seed % 3], random.Random(seed)
+        if budgeted:
+            settings = {"microbatch": chance.choice([None, None, 1, 3]), "spill": chance.choice([None, tmp_path])}
+            form = functools.partial(form, memory="1TiB", **settings)
         try:
-            agree(FORMS[seed % 3], model, loop, 1e-7)
+            with squeezed(seed):
+                agree(form, model, loop, 1e-7)
         except Exception as error:
             raise AssertionError(f"seed {seed}: {model.lines}") from error
     assert ran > len(seeds) / 2

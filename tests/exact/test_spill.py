@@ -128,14 +128,18 @@ def test_an_interruption_frees_the_file_at_once(tmp_path, monkeypatch):
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(1, 24)), max_size=40))
 def test_the_file_returns_what_was_put_in(tmp_path, actions):
+    def returns(waiting, tensor):
+        waiting.copy_to(found := torch.empty_like(tensor)[None], len(tensor), 0)
+        return torch.equal(found[0], tensor)
+
     file, held = File(str(tmp_path)), {}
     for key, size in actions:
         if key in held:
-            assert torch.equal(held[key][0].get(), held.pop(key)[1])
+            assert returns(*held.pop(key))
         else:
             tensor = torch.randn(size).bfloat16()
             held[key] = file.put(tensor), tensor
-    assert all(torch.equal(waiting.get(), tensor) for waiting, tensor in held.values())
+    assert all(returns(waiting, tensor) for waiting, tensor in held.values())
     held.clear()
     file.tidy()
     assert files(tmp_path)[0].st_size == 0

@@ -41,20 +41,20 @@ def stock(model, loop):
     return loop(model, model)
 
 
-def wrapper(model, loop):
-    return loop(model, wb.Exact(model, 2))
+def wrapper(model, loop, microbatch=2, **settings):
+    return loop(model, wb.Exact(model, microbatch, **settings))
 
 
-def block(model, loop):
+def block(model, loop, microbatch=2, **settings):
     def call(*args, **kwargs):
-        with wb.exact(model, 2):
+        with wb.exact(model, microbatch, **settings):
             return model(*args, **kwargs)
 
     return loop(model, call)
 
 
-def whole_run(model, loop):
-    with wb.exact(model, 2):
+def whole_run(model, loop, microbatch=2, **settings):
+    with wb.exact(model, microbatch, **settings):
         return loop(model, model)
 
 

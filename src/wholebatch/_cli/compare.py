@@ -1,32 +1,34 @@
 """Is wholebatch worth it for this model? One step on random input, taken four ways."""
 
-import importlib
 import json as json_format
 import math
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from wholebatch._cli import trial
+from wholebatch._cli import models, trial
 from wholebatch._cli.measures import cosine, distance
-from wholebatch._cli.text import first_line, plain
-from wholebatch._errors import BadValue, WholebatchError
+from wholebatch._cli.text import print_table
+from wholebatch._errors import BadValue, WholebatchError, plain
+from wholebatch._exact.budget import size_text
 
 METHODS = ("unsplit", "plain accumulation", "accumulate", "Exact")
 _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "gradient agreement": ("gradient_agreement", lambda x: f"{x:.4f}"),
     "statistics error": ("statistics_error", lambda x: f"{x:.2%}"),
     "peak memory": ("peak_memory_bytes", lambda x: f"{x / 2**20:,.0f} MiB"),
+    "spilled": ("spilled_bytes", lambda x: size_text(x) if x else "nothing"),
     "time": ("seconds", lambda x: f"{x:.3g} s"),
 }
 
 
 def run(*, json: bool, plot: str | None, **options: Any) -> None:
     setup = trial.Setup(**options)
-    _check(setup, plot)
+    models.check(setup.model, setup.device, plot)
+    if setup.microbatch > setup.batch:
+        raise BadValue(f"--microbatch {setup.microbatch} is larger than --batch {setup.batch}")
     results = {}
     for method in METHODS:
         if sys.stderr.isatty():
@@ -55,21 +57,6 @@ def run(*, json: bool, plot: str | None, **options: Any) -> None:
         _plot(setup, reference, rows, plot)
 
 
-def _check(setup: trial.Setup, plot: str | None) -> None:
-    if not all(setup.model.partition(":")):
-        raise BadValue(f"MODEL must be torchvision:NAME, timm:NAME or package.module:factory, not {setup.model}")
-    if setup.microbatch > setup.batch:
-        raise BadValue(f"--microbatch {setup.microbatch} is larger than --batch {setup.batch}")
-    try:
-        torch.zeros(1, device=setup.device).tolist()
-    except Exception as error:
-        raise BadValue(f"cannot use --device {setup.device}: {first_line(error)}") from None
-    if plot:
-        formats = importlib.import_module("matplotlib.figure").Figure().canvas.get_supported_filetypes()
-        if Path(plot).suffix[1:].lower() not in formats or not Path(plot).parent.is_dir():
-            raise BadValue(f"--plot needs a file such as plot.png or plot.svg, in a folder that exists, not {plot}")
-
-
 def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
@@ -77,6 +64,7 @@ def _finite(value: float) -> float | None:
 def _row(method: str, result: dict[str, Any], reference: dict[str, Any] | None) -> dict[str, Any]:
     row = {"method": method, "note": result.get("note"), "gradient_agreement": None, "statistics_error": None}
     row |= {"peak_memory_bytes": result.get("memory"), "seconds": result.get("seconds"), "error_by_layer": {}}
+    row["spilled_bytes"] = result.get("spilled")
     if reference is not None and "note" not in result:
         row["gradient_agreement"] = _finite(cosine(result["gradients"].double(), reference["gradients"].double()))
         ours, theirs = result["layers"], reference["layers"]
@@ -88,18 +76,15 @@ def _row(method: str, result: dict[str, Any], reference: dict[str, Any] | None) 
 
 def _print(setup: trial.Setup, reference: str | None, rows: list[dict[str, Any]]) -> None:
     shape = "x".join(map(str, setup.input))
-    print(
-        plain(f"{setup.model}: batch {setup.batch}, micro-batch {setup.microbatch}, input {shape}, on {setup.device}")
-    )
+    sizes = f"batch {setup.batch}, micro-batch {setup.microbatch}{f', memory {setup.memory}' if setup.memory else ''}"
+    print(plain(f"{setup.model}: {sizes}, input {shape}, on {setup.device}"))
     print()
     lines = [["", *_COLUMNS]]
     lines += [
         [row["method"], *("-" if row[key] is None else show(row[key]) for key, show in _COLUMNS.values())]
         for row in rows
     ]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for first, *cells in lines:
-        print(first.ljust(widths[0]), *(cell.rjust(n) for cell, n in zip(cells, widths[1:], strict=True)), sep="   ")
+    print_table(lines)
     print()
     for row in rows:
         if row["note"]:
@@ -111,7 +96,7 @@ def _print(setup: trial.Setup, reference: str | None, rows: list[dict[str, Any]]
 
 
 def _plot(setup: trial.Setup, reference: str | None, rows: list[dict[str, Any]], path: str) -> None:
-    figure = importlib.import_module("matplotlib.figure").Figure(figsize=(10, 5), layout="constrained")
+    figure = models.figure()
     axes, layers = figure.subplots(), []
     for row in rows:
         if row["method"] != reference and row["error_by_layer"]:
@@ -124,7 +109,4 @@ def _plot(setup: trial.Setup, reference: str | None, rows: list[dict[str, Any]],
     axes.set_title(plain(f"{setup.model}: batch {setup.batch}, micro-batch {setup.microbatch}"), parse_math=False)
     if layers:
         axes.legend()
-    try:
-        figure.savefig(path, dpi=120)
-    except OSError as error:
-        raise WholebatchError(f"cannot write {path}: {error.strerror}") from None
+    models.save(figure, path)

@@ -3,11 +3,12 @@
 import argparse
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import wholebatch
-from wholebatch._cli.text import plain
+from wholebatch._errors import plain
+from wholebatch._exact import budget
 
 _EXTRAS = {"rich": "demo", "sklearn": "demo", "matplotlib": "plot"}
 
@@ -25,9 +26,27 @@ def _shape(text: str) -> tuple[int, ...]:
         raise argparse.ArgumentTypeError(f"expected a shape such as 3x224x224, not {text!r}") from None
 
 
+def _budget(text: str) -> str:
+    try:
+        budget.parse(text)
+    except wholebatch.WholebatchError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {plain(message)} (see --help)\n")
+
+
+def _about_a_model(command: argparse.ArgumentParser) -> Callable[..., object]:
+    add = command.add_argument
+    add("model", metavar="MODEL", help="torchvision:NAME, timm:NAME or package.module:factory")
+    add("--batch", type=_positive, default=32, metavar="N", help="samples per step (default: %(default)s)")
+    add("--input", type=_shape, default="3x224x224", metavar="SHAPE", help="one sample's shape (default: %(default)s)")
+    add("--device", default="cpu", help="such as cuda:0 (default: %(default)s)")
+    add("--json", action="store_true", help="print JSON in place of the table")
+    return add
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -42,15 +61,24 @@ def _parser() -> argparse.ArgumentParser:
 
     about = "measure what splitting the batch does to a model, and what each remedy costs"
     example = "Example: wholebatch compare torchvision:resnet50 --batch 32 --microbatch 2 --input 3x224x224"
-    add = commands.add_parser("compare", help=about, description=about, epilog=example).add_argument
-    add("model", metavar="MODEL", help="torchvision:NAME, timm:NAME or package.module:factory")
-    add("--batch", type=_positive, default=32, metavar="N", help="samples per step (default: %(default)s)")
+    add = _about_a_model(commands.add_parser("compare", help=about, description=about, epilog=example))
     add("--microbatch", type=_positive, default=2, metavar="N", help="samples per forward (default: %(default)s)")
-    add("--input", type=_shape, default="3x224x224", metavar="SHAPE", help="one sample's shape (default: %(default)s)")
-    add("--device", default="cpu", help="such as cuda:0 (default: %(default)s)")
-    add("--spill", metavar="DIR", help="where Exact spills (default: a temporary folder on a CPU, else host memory)")
-    add("--json", action="store_true", help="print JSON in place of the table")
+    add(
+        "--memory",
+        type=_budget,
+        metavar="SIZE",
+        help="a budget for Exact, in place of --microbatch: 8GiB, 0.25 or auto",
+    )
+    add(
+        "--spill", metavar="DIR", help="where Exact spills (default: host memory; on a CPU, a temporary folder or none)"
+    )
     add("--plot", metavar="FILE", help="draw each layer's error to a .png, .svg or .pdf file")
+
+    about = "show what a step would cost at a range of memory budgets, without running it"
+    example = "Example: wholebatch plan torchvision:resnet50 --batch 64 --input 3x224x224"
+    add = _about_a_model(commands.add_parser("plan", help=about, description=about, epilog=example))
+    add("--spill", metavar="DIR", help="plan as if it could spill there (default: host memory; on a CPU, nowhere)")
+    add("--plot", metavar="FILE", help="draw arithmetic against memory to a .png, .svg or .pdf file")
 
     about = "show versions, the back end in use, and why the native kernel is off if it is"
     commands.add_parser("env", help=about, description=about)

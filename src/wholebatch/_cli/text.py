@@ -1,9 +1,10 @@
-"""Users' text in our output stays text."""
+"""Tables, and errors in one line."""
 
 
-def plain(text: object) -> str:
-    """On one line, with whatever a terminal would act on spelt out."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+def print_table(lines: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for first, *cells in lines:
+        print(first.ljust(widths[0]), *(cell.rjust(n) for cell, n in zip(cells, widths[1:], strict=True)), sep="   ")
 
 
 def first_line(error: BaseException) -> str:

@@ -1,10 +1,8 @@
 """One way of taking a step, measured in a process of its own: its memory is then its own, and it may run out."""
 
-import importlib
 import multiprocessing
 import os
 import signal
-import sys
 import tempfile
 import time
 from contextlib import nullcontext
@@ -16,7 +14,7 @@ from torch import Tensor, nn
 
 import wholebatch as wb
 from wholebatch._batchnorm.models import batch_norms
-from wholebatch._cli import measures
+from wholebatch._cli import measures, models
 from wholebatch._cli.memory import PeakMemory
 from wholebatch._cli.text import first_line
 from wholebatch._errors import BadValue
@@ -32,6 +30,7 @@ class Setup(NamedTuple):
     input: tuple[int, ...]
     device: str
     spill: str | None
+    memory: str | None
 
 
 def run(setup: Setup, method: str) -> dict[str, Any]:
@@ -70,22 +69,7 @@ def _child(setup: Setup, method: str, folder: str) -> None:
 
 
 def _build(spec: str) -> nn.Module:
-    source, _, title = spec.partition(":")
-    sys.path.append(os.getcwd())
-    found: Any = importlib.import_module(source)
-    if source == "torchvision":
-        takes_backbone = title in found.models.list_models(found.models.segmentation)
-        model = found.models.get_model(title, weights=None, **({"weights_backbone": None} if takes_backbone else {}))
-    elif source == "timm":
-        model = found.create_model(title, pretrained=False)
-    else:
-        for part in title.split("."):
-            found = getattr(found, part)
-        model = found()
-    if not isinstance(model, nn.Module):
-        raise BadValue(f"it gave {type(model).__name__}, not an nn.Module")
-    if not any(module.training for module in model.modules()):
-        model.train()
+    model = models.build(spec)
     for module in model.modules():  # different draws would hide the difference that is being measured
         if any(word in type(module).__name__ for word in ("Drop", "StochasticDepth")) and not list(module.children()):
             module.eval()
@@ -122,7 +106,9 @@ def _measure(model: nn.Module, setup: Setup, method: str, folder: str) -> dict[s
         with torch.no_grad(), wb.paused(model):
             model(x[:2])
     size = setup.batch if method in ("unsplit", "Exact") else setup.microbatch
-    if method == "Exact":
+    if method == "Exact" and setup.memory:
+        model = wb.Exact(model, memory=setup.memory, spill=setup.spill)
+    elif method == "Exact":
         model = wb.Exact(model, setup.microbatch, spill=setup.spill or (folder if device.type == "cpu" else None))
     elif method == "accumulate":
         wb.convert(model)
@@ -142,6 +128,7 @@ def _measure(model: nn.Module, setup: Setup, method: str, folder: str) -> dict[s
     random = not torch.equal(before, _random_state(device))
     layers = {path: measures.statistics(layer) for path, layer in batch_norms(model) if layer.running_mean is not None}
     result = {"gradients": measures.gradients(model).float(), "layers": layers, "memory": peak.added, "random": random}
+    result["spilled"] = wb.explain(model).spilled_bytes if method == "Exact" else 0
     start = time.perf_counter()
     step()
     return {**result, "seconds": time.perf_counter() - start}

@@ -9,7 +9,10 @@ from typing import Any
 from torch import nn
 
 from wholebatch._errors import BadValue, WholebatchError, require_positive
+from wholebatch._exact import gates, ledger
+from wholebatch._exact.budget import Budget, Memory, parse
 from wholebatch._exact.graph import Options
+from wholebatch._exact.report import Report
 from wholebatch._exact.run.spill import Spill
 from wholebatch._exact.trace import extensions
 from wholebatch._exact.trace.recorder import Recorder, current
@@ -29,12 +32,21 @@ _REFUSED = {
 }
 
 
-def check_arguments(model: object, microbatch: object, spill: object) -> None:
+def options_for(model: object, microbatch: Any, memory: object, spill: object) -> Options:
     if not isinstance(model, nn.Module):
         raise BadValue(f"expected an nn.Module, not {type(model).__name__}. Wrap several in an nn.ModuleList.")
-    require_positive(microbatch, "microbatch")
+    if microbatch is not None:
+        require_positive(microbatch, "microbatch")
     if not isinstance(spill, str | os.PathLike | None) or spill == "":
         raise BadValue(f"spill must be a directory, or None for host memory, not {spill!r}.")
+    budget = parse(memory) if memory is not None else Budget() if microbatch is None else None
+    directory = None if spill is None else os.fspath(spill)
+    return Options(None if microbatch is None else int(microbatch), budget, Spill(directory), ledger.ledger_of(model))
+
+
+def may_fit(options: Options) -> bool:
+    """Whether a step might run as if there were no block."""
+    return options.budget is not None and options.microbatch is None and options.budget.share in (0, 1)
 
 
 def _refuse_unsupported(model: nn.Module) -> None:
@@ -47,10 +59,9 @@ def _refuse_unsupported(model: nn.Module) -> None:
 class Block:
     """What `exact` returns. Use it in a `with` statement, or call `open` and `close`. It can be opened again."""
 
-    def __init__(self, model: nn.Module, microbatch: int, spill: Directory) -> None:
-        check_arguments(model, microbatch, spill)
-        self._model, self._microbatch = model, int(microbatch)
-        self._directory = None if spill is None else os.fspath(spill)
+    def __init__(self, model: nn.Module, options: Options, *, gated: bool = True) -> None:
+        self._model, self._options, self._gated = model, options, gated and may_fit(options)
+        self._gates: gates.Gates | None = None
         self._recorder: Recorder | None = None
         self._joined = False
 
@@ -61,15 +72,20 @@ class Block:
             raise WholebatchError("this exact() block is already open. Close it first, or make another.")
         _refuse_unsupported(self._model)
         dispatch.remove(lambda mode: isinstance(mode, Recorder) and not mode.is_open())
+        gates.wake()
         recorder = current()
         self._joined = recorder is not None
         if recorder is None:
             extensions.state.calls = ()  # Ctrl-C can have hidden the end of one
-            recorder = Recorder(Scope(Options(self._microbatch, Spill(self._directory))), nodes.task())
+            recorder = Recorder(Scope(self._options), nodes.task())
         recorder.scope.add(self._model)
         self._recorder = recorder
         if not self._joined:
             dispatch.push(recorder)
+            self._gates = gates.Gates(recorder) if self._gated else None
+        else:
+            recorder.scope.ledger.fits.plain = False  # or the inner block would not find the outer one
+            ledger.latest.update(dict.fromkeys(ledger.members(self._model), recorder.scope.ledger))
         return self
 
     def close(self) -> None:
@@ -99,22 +115,29 @@ class Block:
             self._recorder = None
             recorder.scope.discard(self._model)
             return
-        if not interrupted and recorder not in dispatch.modes():
+        if not (interrupted or recorder in dispatch.modes() or (self._gates and self._gates.is_away_here)):
             raise WholebatchError("an exact() block must be closed on the thread that opened it. Close it there.")
         try:
             self._recorder, recorder.is_open = None, bool
             extensions.stop()
+            self._remove_gates()
             dispatch.remove(lambda mode: mode is recorder)
-            recorder.tape.abandon() if interrupted else recorder.tape.settle()
+            recorder.tape.abandon() if interrupted else recorder.tape.end(after_backward=False)
         except KeyboardInterrupt:
+            self._remove_gates()
             dispatch.remove(lambda mode: mode is recorder)
             recorder.tape.abandon()
             raise
         recorder.hook_results()
 
+    def _remove_gates(self) -> None:
+        if self._gates is not None:
+            self._gates.remove()
+        self._gates = None
 
-def exact(model: nn.Module, microbatch: int, *, spill: Directory = None) -> Block:
-    """A context manager in which `model` runs one micro-batch at a time, with the results of the whole batch.
+
+def exact(model: nn.Module, microbatch: int | None = None, *, memory: Memory = None, spill: Directory = None) -> Block:
+    """A context manager in which `model` is split to fit in memory, with the results of the whole batch.
 
     Outputs, gradients, running statistics, hooks and the effects of the model's Python are those of the unsplit step.
     Whatever cannot be split runs whole, and splitting resumes after it. The model is neither wrapped nor changed. The
@@ -122,15 +145,39 @@ def exact(model: nn.Module, microbatch: int, *, spill: Directory = None) -> Bloc
 
     Args:
         model: Any module, converted or not. For several, pass an `nn.ModuleList`.
-        microbatch: The number of samples whose activations the device holds at once.
-        spill: Where the other samples' activations wait: None for host memory, or a directory.
+        microbatch: The most samples in an operator. Without `memory`, the device holds only that many, and the rest
+            are spilled.
+        memory: The most that a step may add on the device, beyond one set of parameter gradients: bytes, text such as
+            "8GiB", a float in (0, 1] for that share of the unsplit step's, or "auto" for what is free. It is "auto"
+            if `microbatch` is not given either.
+        spill: Where activations may wait off the device: None for an accelerator's host memory, or a directory.
     """
-    return Block(model, microbatch, spill)
+    return Block(model, options_for(model, microbatch, memory, spill))
+
+
+def explain(model: nn.Module) -> Report:
+    """What the last step of `model` under `exact` or `Exact` held, recomputed, moved and ran whole.
+
+    Returns:
+        A report that prints as a table. It has `peak_bytes` and `unsplit_bytes`, which leave out one set of parameter
+        gradients; `flops_ratio`, to the unsplit step's; `spilled_bytes`, in both directions; and `whole`, a list of
+        `(layer, line, bytes, why)`, largest first. Before backward, it covers the forward alone.
+    """
+    if not isinstance(model, nn.Module):
+        raise BadValue(f"expected an nn.Module, not {type(model).__name__}.")
+    found = next((ledger.latest[member] for member in ledger.members(model) if member in ledger.latest), None)
+    report = None if found is None else found.so_far() if found.is_open else found.report
+    if report is None:
+        raise WholebatchError(
+            "this model has taken no step under wholebatch.exact or Exact. Take one, then explain it."
+        )
+    return report
 
 
 def _leave_in_child() -> None:
     """A DataLoader's worker is forked from the thread that is recording."""
     extensions.stop()
+    gates.leave()
     if current() is not None:
         dispatch.remove(lambda mode: isinstance(mode, Recorder))
 

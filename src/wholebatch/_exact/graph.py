@@ -7,15 +7,19 @@ references, so whatever no tensor can still ask for is freed at once, with no he
 from __future__ import annotations
 
 import itertools
+import sys
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
+from wholebatch._exact.budget import Budget
 from wholebatch._exact.layout import Layout, Split, View
+from wholebatch._exact.plan.outline import Cost
 
 if TYPE_CHECKING:
+    from wholebatch._exact.ledger import Ledger
     from wholebatch._exact.run.pieces import Pieces
     from wholebatch._exact.run.spill import Spill
 
@@ -71,18 +75,35 @@ class Recipe(NamedTuple):
     cheap: bool  # it costs about as much as reading its input
     random: bool
     sums: bool
+    cost: Cost
+    role: str  # what its backward is like
     views: dict[int, Any]  # a memo for the executor, by number of samples
 
 
 class Options(NamedTuple):
-    microbatch: int
+    microbatch: int | None
+    budget: Budget | None  # None for `microbatch` alone
     spill: Spill
+    ledger: Ledger
+
+    @property
+    def most(self) -> int:
+        """Samples in an operator."""
+        return self.microbatch or sys.maxsize
+
+    @property
+    def grain(self) -> int:
+        """Samples that no plan divides. A batch of no more is not split."""
+        return self.most if self.budget is None else 1
 
 
 class Value:
-    """One state of one tensor's memory. It is a whole `tensor`, or `pieces`, or has yet to be made by `op`."""
+    """One state of one tensor's memory. It is a whole `tensor`, waits in pieces, or has yet to be made by `op`.
 
-    __slots__ = ("__weakref__", "holders", "layout", "loose", "op", "options", "pieces", "tensor", "users")
+    Under a budget, a value that waits keeps its `op` too, so that it can be dropped and made again.
+    """
+
+    __slots__ = ("__weakref__", "holders", "layout", "loose", "op", "options", "pieces", "spilled", "tensor", "users")
 
     def __init__(self, layout: Layout, op: Op) -> None:
         self.layout = layout
@@ -90,20 +111,21 @@ class Value:
         self.options = op.options
         self.loose = op.loose
         self.tensor: Tensor | None = None
-        self.pieces: Pieces | None = None
+        self.pieces: Pieces | None = None  # on the device
+        self.spilled: Pieces | None = None
         self.users: list[weakref.ref[Op]] = []
         self.holders: list[weakref.ref[Any]] = []  # the storages whose contents these now are
 
     @property
     def lost(self) -> bool:
         """It was freed, or half made, when a plan failed."""
-        return self.op is None and self.tensor is None and self.pieces is None
+        return self.op is None and self.tensor is None and self.pieces is None and self.spilled is None
 
 
 class Op:
     __slots__ = (
-        "__weakref__", "arguments", "backward", "inputs", "loose", "options", "ordered", "outputs", "ran", "recipe",
-        "seed", "serial",
+        "__weakref__", "arguments", "backward", "inputs", "learns", "loose", "options", "ordered", "outputs",
+        "parameter", "ran", "recipe", "seed", "serial",
     )  # fmt: skip
 
     def __init__(
@@ -122,6 +144,8 @@ class Op:
         self.outputs: list[weakref.ref[Value]] = []
         self.serial = next(_serial)
         self.seed = 0
+        self.learns = 0  # bytes of its weights that need a gradient
+        self.parameter = 0  # the id of one, by which an error finds the layer
         self.ordered = ordered  # it talks to other ranks, which expect such operators in the order of the program
         self.ran = False
         reference = weakref.ref(self)

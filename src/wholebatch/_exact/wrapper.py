@@ -6,7 +6,7 @@ import copyreg
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import chain
 from types import MethodType
 from typing import Any
@@ -18,7 +18,9 @@ from wholebatch._batchnorm.convert import borrowed, obstacle
 from wholebatch._batchnorm.models import Wrapper, batch_norms
 from wholebatch._distributed import ranks
 from wholebatch._errors import BadValue, WholebatchError
-from wholebatch._exact.block import Block, Directory, check_arguments
+from wholebatch._exact import fits, gates
+from wholebatch._exact.block import Block, Directory, may_fit, options_for
+from wholebatch._exact.budget import Memory
 from wholebatch._exact.trace.recorder import current
 from wholebatch._torch import internals
 from wholebatch._torch.trees import map_tensors, tensors_of
@@ -67,7 +69,9 @@ def _lent_notes(wrapper: Exact) -> Iterator[None]:
     """mmengine, for one, leaves a note on each module in the tree and then expects the module's methods to see it."""
     own = vars(wrapper.module)
     notes = {
-        key: note for key, note in vars(wrapper).items() if key.startswith("_") and not hasattr(wrapper.module, key)
+        key: note
+        for key, note in vars(wrapper).items()
+        if key.startswith("_") and not hasattr(wrapper.module, key) and not hasattr(Exact, key)
     }
     own.update(notes)
     try:
@@ -85,17 +89,24 @@ class Exact(Wrapper):
     Args:
         model: Unmodified, converted or not. It is kept as `.module`, and its own names serve for `state_dict`,
             `named_parameters` and `get_submodule`.
-        microbatch: The number of samples whose activations the device holds at once.
-        spill: Where the other samples' activations wait: None for host memory, or a directory.
+        microbatch: The most samples in an operator, as for `exact`.
+        memory: The budget, as for `exact`. It covers all the calls that await one backward pass.
+        spill: Where activations may wait off the device, as for `exact`.
         shared: Not needed: the operators show which tensors hold samples. It may name arguments of `model.forward`.
     """
 
     forward = _Forward()
 
     def __init__(
-        self, model: nn.Module, microbatch: int, *, spill: Directory = None, shared: Iterable[str] = ()
+        self,
+        model: nn.Module,
+        microbatch: int | None = None,
+        *,
+        memory: Memory = None,
+        spill: Directory = None,
+        shared: Iterable[str] = (),
     ) -> None:
-        check_arguments(model, microbatch, spill)
+        options_for(model, microbatch, memory, spill)
         names = (shared,) if isinstance(shared, str) or not isinstance(shared, Iterable) else tuple(shared)
         known = _signature(model).parameters
         takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in known.values())
@@ -105,20 +116,32 @@ class Exact(Wrapper):
         super().__init__()
         internals.share_members(self, model)
         directory = None if spill is None else os.fspath(spill)
-        vars(self).update(module=model, microbatch=microbatch, spill=directory, shared=names)
+        vars(self).update(module=model, microbatch=microbatch, spill=directory, shared=names, _wholebatch_memory=memory)
 
-    microbatch: int
+    microbatch: int | None
+    _wholebatch_memory: Memory = None  # not `memory`, which must reach the model's own. Old pickles lack it
     spill: str | None
     shared: tuple[str, ...]
 
     @internals.uncompiled
     def _run(self, function: Callable[..., Any], args: Any, kwargs: Any, moves: bool = True) -> Any:
+        model = self.module
+        options = options_for(model, self.microbatch, self._wholebatch_memory, self.spill)
+        fit = None
+        if may_fit(options) and current() is None and not gates.is_away() and not internals.is_replaying():
+            call = fits.describe(model, getattr(function, "__func__", None), args, kwargs)
+            fit = gates.admit(options.ledger, call, options.budget)
+            if fit is not None and fit.plain:
+                args, kwargs = _on_device_of(model, (args, kwargs)) if moves else (args, kwargs)
+                return gates.unrecorded(options.ledger, call, fit, lambda: function(*args, **kwargs))
         with ExitStack() as stack:
             if ranks.is_running():  # stock's own synchronisation cannot be split, and refuses the CPU
                 for path, layer in batch_norms(self.module):
                     if isinstance(layer, nn.SyncBatchNorm) and function is self.module and not obstacle(layer):
                         stack.enter_context(borrowed(layer, path))
-            with Block(self.module, self.microbatch, self.spill):
+            with Block(model, options, gated=False):
+                if fit is not None and (recorder := current()) is not None:
+                    recorder.scope.expect(fits=True)
                 # No name holds the moved batch, or it would be made whole as the block ends.
                 return _call(function, *(_on_device_of(self.module, (args, kwargs)) if moves else (args, kwargs)))
 
@@ -205,7 +228,9 @@ class Exact(Wrapper):
         self.module._load_from_state_dict(*args, **kwargs)
 
     def __repr__(self) -> str:
-        return f"Exact({self.module!r}, microbatch={self.microbatch})"
+        settings = {"microbatch": self.microbatch, "memory": self._wholebatch_memory}
+        given = "".join(f", {key}={value!r}" for key, value in settings.items() if value is not None)
+        return f"Exact({self.module!r}{given})"
 
 
 Exact.__module__ = "wholebatch"
@@ -226,14 +251,11 @@ def _on_device_of(model: nn.Module, call: Any) -> Any:
     """The batch may stay on the CPU: each micro-batch moves to the model's device as it is needed."""
     device = next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device("cpu"))
     recorder = current()
-    if device.type == "cpu" or recorder is None:
+    if device.type == "cpu":
         return call
     on_host = {id(tensor): tensor for tensor in tensors_of(call) if tensor.is_cpu}
     if not any(tensor.dim() for tensor in on_host.values()):
         return call
-    recorder.moving = True
-    try:
+    with recorder.moving_a_batch() if recorder is not None else nullcontext():
         moved = {key: tensor.to(device) for key, tensor in on_host.items()}
-    finally:
-        recorder.moving = False
     return map_tensors(lambda tensor: moved.get(id(tensor), tensor), call)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
@@ -70,11 +70,12 @@ def set_modes(stack: list[Any]) -> None:
         _C._push_on_torch_dispatch_stack(mode)
 
 
-def push(mode: Mode) -> None:
+def push(mode: Mode, highest: int | None = None) -> None:
     """Goes beneath a selective checkpoint, which must see the same operators whichever of the two was entered first."""
     if depth():
         stack = modes()
-        place = next((index for index, other in enumerate(stack) if not only_observes(other)), len(stack))
+        below = stack[:highest]
+        place = next((index for index, other in enumerate(below) if not only_observes(other)), len(below))
         set_modes([*stack[:place], mode, *stack[place:]])
     else:
         _C._push_on_torch_dispatch_stack(mode)
@@ -192,6 +193,12 @@ def within(mode: Mode, run: Callable[[], Any]) -> Any:
 def is_operator(function: Any) -> bool:
     """False for `torch.cond` and its kin, which take functions."""
     return isinstance(function, torch._ops.OpOverload)
+
+
+def convolves_by_onednn(shape: Sequence[int], weight: Tensor, options: list[Any]) -> bool:
+    """Whether the CPU would, for input of that shape."""
+    x, kernel = (torch.empty((), dtype=weight.dtype, device="cpu").expand(size) for size in (shape, weight.shape))
+    return not _C._select_conv_backend(x, kernel, None, *options, None).name.startswith(("Slow", "Nnpack", "Winograd"))
 
 
 def convolution_format(x: Tensor, weight: Tensor, options: list[Any]) -> torch.memory_format:

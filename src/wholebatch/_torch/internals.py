@@ -179,3 +179,26 @@ def share_members(wrapper: nn.Module, module: nn.Module) -> None:
     tables = ["_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"]
     tables += [key for key in _MACHINERY if "state_dict" in key]
     vars(wrapper).update({key: getattr(module, key) for key in tables})
+
+
+def flatten_all(tensors: list[Tensor]) -> Tensor:
+    """A copy of their numbers, end to end."""
+    joined: Tensor = torch._C._nn.flatten_dense_tensors(tensors)
+    return joined if len(tensors) > 1 else joined.clone()
+
+
+def plain_call(module: torch.nn.Module) -> Any:
+    """What calling a module does unless `swap_call` has replaced it: its hooks and its `forward`."""
+    return module._call_impl
+
+
+def swapped_call(module: torch.nn.Module) -> Any:
+    return vars(module).get("_compiled_call_impl")
+
+
+def swap_call(module: torch.nn.Module, call: Any) -> Any:
+    """Makes calls of `module` go to `call`, or with None to its own. Returns what they went to before."""
+    previous = vars(module).pop("_compiled_call_impl", None)
+    if call is not None:
+        vars(module)["_compiled_call_impl"] = call
+    return previous

@@ -12,6 +12,7 @@ FIRST = 2**64 - 1  # the priority that autograd gives to the nodes that write `.
 
 task: Callable[[], int] = _C._current_graph_task_id  # -1 outside a backward pass
 running: Callable[[], Any] = _C._current_autograd_node
+keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph  # `retain_graph`
 
 
 def priority(node: Any) -> int:

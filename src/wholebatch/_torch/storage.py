@@ -1,10 +1,11 @@
 """The private PyTorch names for tensors that hold no memory, and for copies that cost nothing until a write."""
 
 import functools
+import operator
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +17,9 @@ _C: Any = torch._C
 storage_of = _C.TensorBase.untyped_storage  # past any subclass's own method
 assign_data = _C.TensorBase.data.__set__
 as_subclass = _C.TensorBase.as_subclass
+# `data_ptr` would copy memory that a snapshot shares. Older versions have nothing else.
+_ADDRESS = "const_data_ptr" if hasattr(Tensor, "const_data_ptr") else "data_ptr"
+address_to_read: Callable[[Tensor], int] = operator.methodcaller(_ADDRESS)
 # Only GPU builds have this. Without it, C++ that takes a typed or a writable address still raises, in PyTorch's words.
 _refuse_every_read = getattr(_C, "_set_storage_data_ptr_access_error_msg", None)
 
@@ -132,6 +136,9 @@ def snapshot(tensor: Tensor) -> Tensor:
         compact = [1 if stride == 0 else size for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
         return tensor.as_strided(compact, tensor.stride()).clone().expand(tensor.shape) if tensor.numel() else tensor
     return tensor.clone()
+
+
+is_lazy_copy = _C._is_cow_tensor
 
 
 def base_of(tensor: Tensor) -> Tensor:

@@ -4,77 +4,85 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Iterable, Sequence
-from operator import attrgetter
 
+import torch
 from torch import Tensor
 
-from wholebatch._errors import WholebatchError
-from wholebatch._exact.graph import Op, Value
-from wholebatch._exact.plan.outline import Node, Outline, Slot
-from wholebatch._exact.plan.sweeps import plan
+from wholebatch._exact.allowance import OverBudget
+from wholebatch._exact.graph import Op, Options, Value
+from wholebatch._exact.run.outlining import ancestors
+from wholebatch._exact.run.room import Moment, planned
 from wholebatch._exact.run.sweep import Runner
 
 
-def compute(due: Iterable[Op], wanted: Sequence[Value]) -> list[Tensor]:
+def compute(due: list[Op], wanted: Sequence[Value], options: Options, moment: Moment) -> list[Tensor]:
     """Runs the `due` operators, and returns the `wanted` values whole. Nothing else will see a write to them."""
-    ops = _ancestors([*due, *(value.op for value in wanted if value.op is not None)])
-    numbers: dict[Value, int] = {}
-    nodes = tuple(_node(op, numbers) for op in ops)
-    for value in wanted:
-        numbers.setdefault(value, len(numbers))
-    values, planned, asked = list(numbers), {*ops, None}, set(wanted)
-    outlives = [
-        (value not in asked and any(holder() for holder in value.holders))
-        or any(user() not in planned for user in value.users)
-        for value in values
-    ]
-    slots = tuple(
-        Slot(value.layout.nbytes, value.layout.batch > 0, lasts or (value in asked and not value.layout.batch))
-        for value, lasts in zip(values, outlives, strict=True)
-    )
-    if any(value.lost for value in values):
-        raise WholebatchError("this tensor belongs to a step that failed or was interrupted. Run the forward again.")
-    runner = Runner(ops, values, numbers)
-    try:
-        for sweep in plan(Outline(nodes, slots, tuple(numbers[value] for value in wanted if value.layout.batch))):
-            runner.run(sweep)
-        return [_whole(value, runner, ops) for value in wanted]
-    except BaseException as error:
-        traceback.clear_frames(error.__traceback__)
-        for value in values:  # some are half freed; and a traceback would hold the rest, with the spill file
-            value.op = value.tensor = value.pieces = None
-        raise
+    # One backward pass can go through blocks with different settings.
+    found = [*(value.options for value in wanted), *(op.options for op in due), options]
+    options = next((other for other in found if other.budget is not None), found[0])
+    ledger, ran_out = options.ledger, None
+    joined: dict[Value, Tensor] = {}
+    with ledger.lock:
+        while True:
+            runner, peak = None, 0
+            try:
+                outlined, plan = planned(due, [value for value in wanted if value not in joined], options, moment)
+                peak = ledger.real.total() + ledger.stored_bytes - outlined.held + plan.peak
+                runner = Runner(outlined, options, joined)
+                runner.run(plan)
+                break
+            except BaseException as error:
+                traceback.clear_frames(error.__traceback__)
+                if runner is not None and _may_try_again(error, runner, options):
+                    ran_out = str(error).partition("\n")[0]
+                    ledger.allowance.ran_out(peak)
+                    due = _after_running_out(due, runner)
+                    continue
+                if ran_out is not None and isinstance(error, OverBudget):
+                    vars(error).setdefault("__notes__", []).append(f"Larger plans had run out of memory: {ran_out}")
+                # Some values are half freed, and a traceback would hold the rest, with the spill file.
+                for value in [*wanted, *_values_of(due)] if runner is None else runner.values:
+                    value.op = value.tensor = value.pieces = value.spilled = None
+                    ledger.stored.pop(value, None)
+                raise
+        ledger.peak = max(ledger.peak, peak)
+        for value, slot in zip(outlined.values, outlined.outline.slots, strict=False):
+            if value.tensor is not None:
+                ledger.count(value.tensor, slot.gradient, unsplit=False)
+        return [joined[value] if value.layout.batch else _whole(value) for value in wanted]
+
+
+def _values_of(ops: list[Op]) -> list[Value]:
+    return [value for op in ops for reference in op.outputs if (value := reference()) is not None]
+
+
+def _may_try_again(error: BaseException, runner: Runner, options: Options) -> bool:
+    """Not in a collective, which other ranks may have finished, nor if what was being freed cannot be remade."""
+    full = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    safe = not runner.is_communicating and all(x.op is not None for x in runner.values if x.pieces or x.spilled)
+    return full and safe and options.budget is not None and options.budget.is_auto
+
+
+def _after_running_out(due: list[Op], runner: Runner) -> list[Op]:
+    """Drops what was stored, which may be half freed. Returns the operators that have yet to run."""
+    for value in runner.values:
+        value.spilled = None
+    runner.ledger.evict(list(runner.ledger.stored))
+    for whole in runner.joined.values():
+        runner.ledger.count(whole, False, unsplit=False)
+    return [op for op in due if not op.ran]
 
 
 def spread_loss(values: Iterable[Value]) -> None:
     """After a failure: those of `values` that would need a lost one are lost too."""
-    for op in _ancestors([value.op for value in values if value.op is not None]):
+    for op in ancestors(values, through_stored=True):
         if any(type(value) is Value and value.lost for value in op.inputs):
-            for value in filter(None, (reference() for reference in op.outputs)):
+            for value in _values_of([op]):
                 value.op = None
 
 
-def _whole(value: Value, runner: Runner, ops: list[Op]) -> Tensor:
-    if value.tensor is None:
-        return runner.joined.pop(value) if value in runner.joined else value.pieces.join()  # type: ignore[union-attr]
+def _whole(value: Value) -> Tensor:
+    assert value.tensor is not None
     # An operator that has no result left to make will never read it again.
-    results = (ref() for user in value.users if (op := user()) is not None for ref in op.outputs)
-    return value.tensor.clone() if any(result is not None and result.op for result in results) else value.tensor
-
-
-def _ancestors(ends: list[Op]) -> list[Op]:
-    found = set(ends)
-    while ends:
-        for value in ends.pop().inputs:
-            if type(value) is Value and value.op is not None and value.op not in found:
-                found.add(value.op)
-                ends.append(value.op)
-    return sorted(found, key=attrgetter("serial"))
-
-
-def _node(op: Op, numbers: dict[Value, int]) -> Node:
-    inputs = tuple(numbers.setdefault(value, len(numbers)) for value in op.inputs if type(value) is Value)
-    values = (ref() for ref in op.outputs)
-    outputs = tuple(numbers.setdefault(value, len(numbers)) for value in values if value is not None and value.op)
-    recipe = op.recipe
-    return Node(inputs, outputs, recipe.batch, op.options.microbatch, recipe.cheap, op.backward, op.ran, op.ordered)
+    users = [op for user in value.users if (op := user()) is not None]
+    return value.tensor.clone() if any(result.op for result in _values_of(users)) else value.tensor

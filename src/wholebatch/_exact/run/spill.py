@@ -22,8 +22,8 @@ _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linu
 class Waiting(Protocol):
     """A spilled tensor. Its room is given back when this is dropped."""
 
-    def get(self) -> Tensor:
-        """The tensor, on its own device. Nobody may write to it."""
+    def copy_to(self, place: Tensor, length: int, first: int) -> None:
+        """Reading it as rows of that `length`, fills each row of `place` from column `first` on."""
 
 
 class Spill:
@@ -32,7 +32,7 @@ class Spill:
         self._file: Callable[[], File | None] = lambda: None  # weak: it lasts only while something waits in it
 
     def put(self, flat: Tensor) -> Waiting:
-        """Keeps a one-dimensional tensor, which nobody may write to afterwards."""
+        """Copies a one-dimensional tensor."""
         if self.directory is None:
             return _OnHost(flat)
         file = self._file()
@@ -47,29 +47,37 @@ class Spill:
 
 
 class _OnHost:
-    __slots__ = ("_device", "_tensor")
+    __slots__ = ("_tensor",)
 
     def __init__(self, flat: Tensor) -> None:
-        self._device = flat.device
         if flat.is_cuda:  # pinned, so that the host need not wait: the stream orders the copies out and back
-            flat = torch.empty_like(flat, device="cpu", pin_memory=True).copy_(flat, non_blocking=True)
-        self._tensor = flat.cpu()
+            self._tensor = torch.empty_like(flat, device="cpu", pin_memory=True).copy_(flat, non_blocking=True)
+        else:
+            self._tensor = flat.to("cpu", copy=True)
 
-    def get(self) -> Tensor:
-        return self._tensor.to(self._device, non_blocking=self._device.type == "cuda")
+    def copy_to(self, place: Tensor, length: int, first: int) -> None:
+        rows = self._tensor.view(-1, length)[:, first : first + place.shape[1]]
+        if place.is_cuda and rows.is_contiguous():
+            place.copy_(rows, non_blocking=True)
+        else:  # the host itself reads it, so the copy out must have ended
+            if place.is_cuda:
+                torch.cuda.synchronize(place.device)
+            place.copy_(rows)
 
 
 class _InFile:
-    __slots__ = ("__weakref__", "_device", "_dtype", "_file", "_length", "_start")
+    __slots__ = ("__weakref__", "_file", "_start")
 
-    def __init__(self, file: File, start: int, flat: Tensor) -> None:
+    def __init__(self, file: File, start: int) -> None:
         self._file, self._start = file, start
-        self._length, self._dtype, self._device = len(flat), flat.dtype, flat.device
 
-    def get(self) -> Tensor:
-        flat = torch.empty(self._length, dtype=self._dtype, device="cpu")
-        self._file.transfer(self._start, flat, self._device, write=False)
-        return flat.to(self._device)
+    def copy_to(self, place: Tensor, length: int, first: int) -> None:
+        host = place if place.is_cpu else torch.empty(place.shape, dtype=place.dtype, device="cpu")
+        rows = [host] if host.is_contiguous() and host.shape[1] == length else host.unbind()
+        for index, row in enumerate(rows):
+            self._file.transfer(self._start + (index * length + first) * row.itemsize, row, place.device, write=False)
+        if host is not place:
+            place.copy_(host)
 
 
 class File:
@@ -91,7 +99,7 @@ class File:
     def put(self, flat: Tensor) -> Waiting:
         self._reclaim()
         start = self._allocate(flat.nbytes)
-        waiting = _InFile(self, start, flat)
+        waiting = _InFile(self, start)
         self._extents[weakref.ref(waiting, self._dropped.append)] = start, start + flat.nbytes
         self.transfer(start, flat.cpu(), flat.device, write=True)
         return waiting

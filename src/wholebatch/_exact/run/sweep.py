@@ -4,208 +4,138 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from wholebatch._errors import WholebatchError
-from wholebatch._exact.graph import Op, PerSample, Summed, Value
-from wholebatch._exact.layout import Layout, Split, View, narrowed, sliced
-from wholebatch._exact.plan.outline import Sweep
+from wholebatch._exact.graph import Options, Value
+from wholebatch._exact.plan.outline import Plan, Sweep
+from wholebatch._exact.run.calls import Join, Step
+from wholebatch._exact.run.fusion import fused
+from wholebatch._exact.run.outlining import Outlined
 from wholebatch._exact.run.pieces import Pieces, flat, window
-from wholebatch._exact.run.sums import Sum
 
 
 class Runner:
-    """Runs the sweeps of one plan. `numbers` gives each value's number in the plan."""
+    """Runs one plan. Each sweep's sums count only once it has ended, so a plan that fails can be made anew."""
 
-    def __init__(self, ops: list[Op], values: list[Value], numbers: dict[Value, int]) -> None:
-        self.ops, self.values, self.numbers = ops, values, numbers
-        self.joined: dict[Value, Tensor] = {}
+    def __init__(self, outlined: Outlined, options: Options, joined: dict[Value, Tensor]) -> None:
+        self.ops, self.values, self.numbers = outlined.ops, outlined.values, outlined.numbers
+        self.joins, self.joined = outlined.joins, joined
+        self.ledger, self.spill, self.may_recompute = options.ledger, options.spill, options.budget is not None
+        self.is_communicating = False
 
-    def run(self, sweep: Sweep) -> None:
-        steps = [
-            _Step(self.ops[i], last, sweep, self.numbers) for i, last in zip(sweep.nodes, sweep.last_uses, strict=True)
-        ]
-        self._split(sweep, steps) if sweep.batch else self._whole(sweep, steps)
-        for number in sweep.frees:
-            self.values[number].tensor = self.values[number].pieces = None
+    def run(self, plan: Plan) -> None:
+        for value in map(self.values.__getitem__, plan.spills):
+            assert value.pieces is not None
+            value.spilled = value.pieces.moved(self.spill)
+            self.ledger.spilled += value.layout.nbytes
+        self._free(plan)
+        for sweep in plan.sweeps:
+            steps: list[Any] = [
+                Step(self.ops[i], last, sweep, self.numbers)
+                if i < len(self.ops)
+                else Join(self.joins[i - len(self.ops)], last)
+                for i, last in zip(sweep.nodes, sweep.last_uses, strict=True)
+            ]
+            self._split(sweep, steps) if sweep.batch else self._whole(sweep, steps)
+            self._free(sweep)
 
-    def _whole(self, sweep: Sweep, steps: list[_Step]) -> None:
-        for step in steps:
-            results = step.call(0, 0, {}, set())
-            for number, tensor in zip(step.outputs, results, strict=True):
+    def _free(self, done: Plan | Sweep) -> None:
+        for value in map(self.values.__getitem__, done.frees):
+            value.tensor = value.pieces = None
+            self.ledger.stored.pop(value, None)
+        for number in done.forgets:
+            self.values[number].spilled = None
+
+    def _whole(self, sweep: Sweep, steps: list[Step]) -> None:
+        steps.reverse()
+        while steps:  # each step holds its inputs
+            step = steps.pop()
+            self.is_communicating = step.op.ordered
+            for number, tensor in zip(step.outputs, step.call(0, 0, {}, set()), strict=True):
                 if number is not None:
                     self.values[number].tensor, self.values[number].op = tensor, None
+            step.op.ran, self.is_communicating = True, False
             for number in sweep.frees.intersection(step.last_uses):
                 self.values[number].tensor = None
 
-    def _split(self, sweep: Sweep, steps: list[_Step]) -> None:
-        batch, values = sweep.batch, self.values
-        stores = {number: Pieces(values[number].layout) for number in sweep.stores}
-        self.joined.update({values[number]: values[number].layout.empty() for number in sweep.joins})
+    def _split(self, sweep: Sweep, steps: list[Step | Join]) -> None:
+        batch, values, size = sweep.batch, self.values, (sweep.microbatch, sweep.batch)
+        stores = {number: Pieces(values[number].layout, size) for number in sweep.stores}
+        spills = {number: Pieces(values[number].layout, size, self.spill) for number in sweep.spills}
+        running = fused(steps, sweep, values)
         for start in range(0, batch, sweep.microbatch):
-            stop = min(start + sweep.microbatch, batch)
-            held: dict[int, Tensor] = {}
-            own: set[int] = set()  # those that may be overwritten
-            for step in steps:
-                for number in step.inputs:
-                    if number is not None and number not in held:
-                        pieces: Any = values[number].pieces
-                        held[number] = pieces.read(batch, start, stop, last=number in sweep.frees)
-                self._keep(step, start, stop, held, own, stores, sweep)
-                for number in step.last_uses:
-                    held.pop(number, None)
-        for number, pieces in stores.items():
-            values[number].pieces, values[number].op = pieces, None
-        for step in steps:
-            step.finish(values)
-        for spill in {step.op.options.spill for step in steps}:
-            spill.end_sweep()
+            part = _Microbatch(self, sweep, start, stores, spills)
+            for step in running:
+                part.run(step) if isinstance(step, Step) else part.join(step)
+            del part
+        totals = {
+            number: total for step in running if isinstance(step, Step) for number, total in step.totals().items()
+        }
+        for number, total in totals.items():
+            values[number].tensor, values[number].op = total, None
+        self.joined.update({values[step.number]: step.whole for step in steps if isinstance(step, Join)})
+        for number in stores.keys() | spills.keys():
+            value = values[number]
+            value.pieces, value.spilled = stores.get(number, value.pieces), spills.get(number, value.spilled)
+            value.op = value.op if self.may_recompute else None
+            if number in stores:
+                self.ledger.stored[value] = None
+        self.ledger.spilled += sum(values[number].layout.nbytes for number in spills)
+        for op in (step.op for step in steps if isinstance(step, Step)):
+            self.ledger.repeated_flops += op.recipe.cost.flops_again * op.ran
+            op.ran = True
+        self.spill.end_sweep()
 
-    def _keep(
-        self,
-        step: _Step,
-        start: int,
-        stop: int,
-        held: dict[int, Tensor],
-        own: set[int],
-        stores: dict[int, Pieces],
-        sweep: Sweep,
+
+class _Microbatch:
+    def __init__(
+        self, runner: Runner, sweep: Sweep, start: int, stores: dict[int, Pieces], spills: dict[int, Pieces]
     ) -> None:
-        """Runs one operator on one micro-batch, and sends each result where it is needed."""
-        for index, tensor in enumerate(step.call(start, stop, held, own)):
-            number = step.outputs[index]
+        self._runner, self._values, self._sweep = runner, runner.values, sweep
+        self._start, self._stop = start, min(start + sweep.microbatch, sweep.batch)
+        self._stores, self._spills = stores, spills
+        self._held: dict[int, Tensor] = {}
+        self._own: set[int] = set()  # those that may be overwritten
+
+    def run(self, step: Step) -> None:
+        """Runs one operator, and sends each result where it is needed."""
+        held = self._held
+        for number in step.loads:
+            if number not in held:
+                self._load(number)
+        for index, tensor in enumerate(step.call(self._start, self._stop, held, self._own)):
+            made = step.outputs[index]
             if index in step.sums:
-                step.sums[index].add(tensor, (stop - start) / sweep.batch)
-            elif number is not None and self.values[number].layout.batch:
-                value, held[number] = self.values[number], tensor
-                if number in stores:
-                    stores[number].append(value.options.spill.put(flat(tensor)), tensor.numel())
-                else:
-                    own.add(number)
-                if number in sweep.joins:
-                    part = window(self.joined[value], value.layout, sweep.batch, start, stop)
-                    part.copy_(flat(tensor).view(part.shape))
+                step.sums[index].add(tensor, (self._stop - self._start) / self._sweep.batch)
+            elif made is not None and self._values[made].layout.batch:
+                self._hold(made, tensor)
+                if made not in self._stores:
+                    self._own.add(made)
+        for number in step.last_uses:
+            held.pop(number, None)
 
+    def _load(self, number: int) -> None:
+        value, sweep = self._values[number], self._sweep
+        pieces: Any = value.pieces or value.spilled
+        last = number in (sweep.frees if value.pieces else sweep.forgets)
+        self._hold(number, piece := pieces.read(sweep.batch, self._start, self._stop, last=last))
+        self._runner.ledger.spilled += 0 if value.pieces else piece.nbytes
 
-class _Step:
-    """One operator in one sweep."""
+    def _hold(self, number: int, piece: Tensor) -> None:
+        self._held[number] = piece
+        if number in self._stores:
+            self._stores[number].append(piece)
+        if number in self._spills:
+            self._spills[number].append(piece)
 
-    def __init__(self, op: Op, last_uses: tuple[int, ...], sweep: Sweep, numbers: dict[Value, int]) -> None:
-        self.op, self.last_uses, recipe = op, last_uses, op.recipe
-        op.ran = True
-        self.inputs = [numbers[x] if type(x) is Value and x.layout.batch else None for x in op.inputs]
-        self.outputs = [None if value is None else numbers.get(value) for value in (ref() for ref in op.outputs)]
-        summed = [i for i, made in enumerate(recipe.made) if type(made.placement) is Summed and sweep.batch]
-        due = [i for i in summed if self.outputs[i] in sweep.sums]
-        self.sums = {i: Sum(recipe.made[i].placement.how) for i in (summed if due and recipe.finish else due)}  # type: ignore[union-attr]
-        self._calls: dict[int, tuple[dict[str, Any], list[View | None], list[View | None]]] = {}
-
-    def _prepare(self, samples: int) -> tuple[dict[str, Any], list[View | None], list[View | None]]:
-        """The arguments that every micro-batch of this size shares, and the views of its inputs and results."""
-        op, recipe = self.op, self.op.recipe
-        arguments = {key: item for key, item in op.arguments.items() if key not in recipe.dropped}
-        for position, item in recipe.changes:
-            _place(arguments, position, item.size * samples if type(item) is PerSample else item)
-        for read, source, number in zip(recipe.reads, op.inputs, self.inputs, strict=True):
-            if number is None:
-                whole: Any = source.tensor if type(source) is Value else source
-                _place(arguments, read.position, whole if read.view is None else read.view.of(whole))
-        if recipe.random:
-            arguments["generator"] = _private_generator(recipe.made[0].layout.device)
-        if samples not in recipe.views:
-            reads = [
-                _narrow(x.layout, read.view, read.split, recipe.batch, samples)
-                if type(x) is Value and x.layout.batch
-                else None
-                for read, x in zip(recipe.reads, op.inputs, strict=True)
-            ]
-            made = [_narrow(made.layout, None, made.placement, recipe.batch, samples) for made in recipe.made]
-            recipe.views[samples] = reads, made
-        reads, made = recipe.views[samples]
-        return arguments, reads, made
-
-    def call(self, start: int, stop: int, held: dict[int, Tensor], own: set[int]) -> list[Tensor]:
-        """The values that the operator makes of those samples."""
-        op, recipe, samples = self.op, self.op.recipe, stop - start
-        if samples not in self._calls:
-            self._calls[samples] = self._prepare(samples)
-        shared, reads, views = self._calls[samples]
-        arguments, overwritten = shared.copy(), {}
-        for index, (read, number, view) in enumerate(zip(recipe.reads, self.inputs, reads, strict=True)):
-            if number is not None and view is not None:
-                memory = held[number]
-                if read.written:
-                    reusable = number in own and number in self.last_uses
-                    memory = overwritten[index] = memory if reusable else flat(memory).clone()
-                _place(arguments, read.position, view.of(memory))
-            elif read.split is not None:
-                key, at = read.position
-                whole = shared[key] if at is None else shared[key][at]
-                _place(arguments, read.position, sliced(whole, read.split, recipe.batch, start, stop))
-            elif read.written:
-                source: Any = op.inputs[index]
-                memory = overwritten[index] = source.tensor.clone()
-                _place(arguments, read.position, (read.view or source.layout.view).of(memory))
-        if recipe.blank:
-            arguments["self"] = recipe.made[0].layout.empty(views[0])
-        if recipe.random:
-            arguments["generator"] = shared["generator"].manual_seed(hash((op.seed, start)))
-        try:
-            results = recipe.target(**arguments)
-        except Exception as error:
-            if not isinstance(error, WholebatchError):
-                note = f"Raised by `{recipe.name}`, which wholebatch put off. Run without it to find the line."
-                vars(error).setdefault("__notes__", []).append(note)
-            raise
-        results = results if isinstance(results, tuple | list) else (results,)
-        return [
-            overwritten[made.read] if made.result is None else _conform(results[made.result], made.layout, view, op)  # type: ignore[index]
-            for made, view in zip(recipe.made, views, strict=True)
-        ]
-
-    def finish(self, values: list[Value]) -> None:
-        recipe = self.op.recipe
-        totals = [total.total() for total in self.sums.values()]
-        for index, total in zip(self.sums, recipe.finish(*totals) if totals and recipe.finish else totals, strict=True):
-            if (number := self.outputs[index]) is not None:
-                layout = recipe.made[index].layout
-                values[number].tensor, values[number].op = _conform(total, layout, layout.view, self.op), None
-
-
-def _private_generator(device: torch.device) -> torch.Generator:
-    return (
-        torch.cuda.default_generators[device.index].clone_state() if device.type == "cuda" else torch.Generator(device)
-    )
-
-
-def _place(arguments: dict[str, Any], position: tuple[str, int | None], item: Any) -> None:
-    key, index = position
-    if index is not None:
-        items = list(arguments[key])
-        items[index], item = item, items
-    arguments[key] = item
-
-
-def _narrow(layout: Layout, view: View | None, split: Any, batch: int, samples: int) -> View | None:
-    """None for a part of a sum, which may come in any layout and in a wider dtype."""
-    view = view or layout.view
-    return narrowed(layout, view, split, batch, samples) if type(split) is Split else None if split else view
-
-
-def _conform(result: Tensor, layout: Layout, view: View | None, op: Op) -> Tensor:
-    """`result` in the order in memory that its stand-in promised. Nearly always it is so already."""
-    if view is None:
-        return result
-    if result.shape != view.shape:
-        raise WholebatchError(
-            f"`{op.recipe.name}` gave the shape {tuple(result.shape)}, where PyTorch predicted {tuple(view.shape)}. "
-            "Please report this, and meanwhile split only the part of the model that comes before it."
-        )
-    strides = result.stride()
-    in_order = strides == view.strides or all(
-        size == 1 or a == b for size, a, b in zip(view.shape, strides, view.strides, strict=True)
-    )
-    if in_order and result.dtype is view.dtype and not (result.is_conj() or result.is_neg()):
-        return result
-    return layout.empty(view).copy_(result)
+    def join(self, step: Join) -> None:
+        number, layout, batch = step.number, self._values[step.number].layout, self._sweep.batch
+        if number not in self._held:
+            self._load(number)
+        piece = self._held.pop(number) if number in step.last_uses else self._held[number]
+        if self._stop - self._start == batch and number in self._own and number in step.last_uses:
+            step.whole = piece
+        else:
+            step.whole = step.whole if self._start else layout.empty()
+            place = window(step.whole, layout, batch, self._start, self._stop)
+            place.copy_(flat(piece).view(place.shape))

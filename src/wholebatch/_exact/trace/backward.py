@@ -55,7 +55,8 @@ class Hooks:
 class Pass:
     """One run of autograd's engine. A reentrant checkpoint nests one in another."""
 
-    def __init__(self, recorder: Recorder, inherited: bool) -> None:
+    def __init__(self, recorder: Recorder, inherited: bool, *, foreign: bool = False) -> None:
+        self.foreign = foreign  # it is another model's, and is joined only to keep the ranks in step
         self.recorder, self.task = recorder, nodes.task()
         self._inherited = inherited  # the recorder was there when backward was called, so every node has it
         self._outer = recorder.tape.backward
@@ -107,16 +108,16 @@ class Pass:
                 self._last[floor] = nodes.priority(last), last.register_hook(_after_last)
 
     def _finish(self) -> None:
-        self.recorder.tape.backward = self._outer
         if not self.nested:
             for leaf in self._delayed:
                 _restore(leaf)
             for _, hook in self._last.values():
                 hook.remove()
-            self.recorder.tape.settle(gradients=True)
+            self.recorder.tape.end(after_backward=True)
             if not self._inherited:  # under create_graph=True, the gradients have a history of their own
                 self.recorder.hook_results(always=True)
             extensions.stop()
+        self.recorder.tape.backward = self._outer
 
 
 def _after_last(outgoing: Any, incoming: Any) -> None:

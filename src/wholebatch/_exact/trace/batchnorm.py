@@ -96,6 +96,7 @@ def note_count(recorder: Recorder, counter: Tensor) -> Any:
         raise normalise.one_value(next(path for path, module in recorder.scope.modules() if module is layer), x.shape)
     if count and _counts(layer):
         return layer
+    recorder.scope.ledger.fits.plain = False  # left to itself, the layer would update
     recorder.tape.put_off(Update([], Running(layer.running_mean, layer.running_var, counter, None), _STOCK, True))
     return None
 
@@ -174,6 +175,7 @@ def _converted_forward(recorder: Recorder, operator: Operator, arguments: dict[s
     pool = None if tracker is None else lambda: normalise.pooling_moments(tracker, x.shape, mask is not None)
     synchronised = tracker is not None and tracker.settings.peers("full") is not None
     recorder.scope.synchronised |= synchronised
+    recorder.scope.ledger.fits.plain &= not synchronised  # see `Recorder.hook_results`
     found = _normalised(recorder, x, weight, bias, eps, mask, pool)
     if found is None and synchronised:
         recorder.tape.flush()

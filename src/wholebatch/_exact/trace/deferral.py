@@ -76,7 +76,7 @@ def defer(
             return defer(tape, options, operator, arguments, start, backward)
     if not inputs and start is None:
         return NotImplemented
-    key.append(options.microbatch)
+    key.append(options.grain)
     loose = loose and (split or not inputs)
     # Another mode must not take what follows for the model's work.
     return dispatch.under(
@@ -96,7 +96,7 @@ def _record(
     backward: bool,
     loose: bool,
 ) -> Any:
-    recipe = recipes.recipe_for(tuple(key), operator, settings, tensors, values, options.microbatch, start)
+    recipe = recipes.recipe_for(tuple(key), operator, settings, tensors, values, options.grain, start)
     if recipe is None:
         return NotImplemented
     grows = start is not None and start.grows
@@ -104,11 +104,28 @@ def _record(
     if from_little and recipe.batch and recipe.made[0].layout.nbytes < starts.SMALL:
         return NotImplemented
     loose = loose and (start is None or grows)
-    inputs = [values.get(read.position) or storage.snapshot(tensors[read.position]) for read in recipe.reads]
+    ledger, learns, parameter = options.ledger, 0, 0
+    inputs: list[Value | Tensor] = []
+    for read in recipe.reads:
+        tensor, source = tensors[read.position], values.get(read.position)
+        if source is None:
+            inputs.append(copy := storage.snapshot(tensor))
+            ledger.count_snapshot(tensor, copy, backward)
+            if read.split is None:
+                learns, parameter = (
+                    learns + tensor.nbytes * tensor.requires_grad,
+                    parameter or id(storage.base_of(tensor)),
+                )
+        else:
+            inputs.append(source)
     op = Op(recipe, settings, inputs, options, backward, loose, operator.communicates)
+    op.learns, op.parameter = learns, parameter
     if recipe.sums:
         tape.add(op)
-    return _results(tape, recipe, op.make(), tensors, backward)
+    results = _results(tape, recipe, op.make(), tensors, backward)
+    ledger.flops += recipe.cost.flops
+    ledger.note_unsplit(recipe.cost.workspace + recipe.cost.fixed)
+    return results
 
 
 def _results(tape: Tape, recipe: Recipe, made: list[Value], tensors: dict[Position, Tensor], backward: bool) -> Any:

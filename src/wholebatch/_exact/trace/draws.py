@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from wholebatch._exact.allowance import DRAWN_WHOLE
 from wholebatch._exact.trace import starts
 from wholebatch._exact.trace.operators import Operator, operator_of
 from wholebatch._exact.trace.recipes import Start
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 _MOST_DRAWS = 4096  # to remember: far more than a step makes
 _CLONE, _COPY = torch.ops.aten.clone.default, torch.ops.aten.copy_.default
+_EMPTY_LIKE, _MASK = torch.ops.aten.empty_like.default, torch.ops.aten.native_dropout_backward.default
+_BLIND = ("native_dropout", "rand_like", "randn_like")
 
 
 def draw(recorder: Recorder, operator: Operator, arguments: dict[str, Any]) -> Any:
@@ -38,6 +41,11 @@ def draw(recorder: Recorder, operator: Operator, arguments: dict[str, Any]) -> A
     known = [scope.draws[key] for scope in recorder.tape.scopes if key in scope.draws]
     # A checkpoint may be recomputed under another block, or under none. Only whole draws are then sure to agree.
     whole = known[0] is None if known else not any(map(_descends_from_a_layer, tensors)) or any(regions.position())
+    if not known and not whole and _is_affordable(recorder, tensors[0]):
+        whole = True
+    if whole and (result := _beside(recorder, operator, arguments)) is not NotImplemented:
+        _remember(recorder, key, None)
+        return result
     given = arguments if whole or not known else _split_again(recorder, arguments, *known[0])
     result = NotImplemented if whole else recorder.defer(operator, given)
     how = None
@@ -46,16 +54,51 @@ def draw(recorder: Recorder, operator: Operator, arguments: dict[str, Any]) -> A
     else:
         op = mark_of(tensors_in([result])[0]).value.op
         op.seed, how = state, (op.recipe, op.options)
+        recorder.scope.ledger.fits.splits = True
         dispatch.under(None, lambda: torch.empty(1, device=device).uniform_(generator=generator))  # the state moves on
         for name in operator.written:
             if given[name] is not arguments[name]:
                 recorder.call(_operator(_COPY), {"self": arguments[name], "src": given[name]})
                 result = arguments[name] if result is given[name] else result
+    _remember(recorder, key, how)
+    return result
+
+
+def _remember(recorder: Recorder, key: Any, how: Any) -> None:
     draws = recorder.scope.draws
     draws[key] = how
     if len(draws) > _MOST_DRAWS:
         del draws[next(iter(draws))]
-    return result
+
+
+def _is_affordable(recorder: Recorder, like: Tensor) -> bool:
+    """A step that fits draws just what stock does, and that is not yet known. So draws are whole while they are cheap.
+
+    Nothing that earlier steps have taught counts here, or one seed would give two different steps.
+    """
+    options, ledger = recorder.scope.options, recorder.scope.ledger
+    if options.budget is None or options.microbatch is not None:
+        return False
+    ledger.drawn += like.nbytes
+    return ledger.drawn <= DRAWN_WHOLE * ledger.allowance.limit(ledger.unsplit_peak)
+
+
+def _beside(recorder: Recorder, operator: Operator, arguments: dict[str, Any]) -> Any:
+    """Draws whole, but leaves a split argument split, if the draw does not depend on its values."""
+    key, *_ = arguments
+    x, tensors = arguments[key], tensors_in(arguments.values())
+    blind = operator.name in _BLIND or (operator.written == (key,) and operator.name != "rrelu_with_noise")
+    if (
+        not (blind and len(tensors) == 1 and x is tensors[0] and is_split(mark_of(x)))
+        or arguments.get("train") is False
+    ):
+        return NotImplemented
+    blank = recorder.run_whole(_operator(_EMPTY_LIKE), {"self": x})
+    drawn = recorder.run_whole(operator, arguments | {key: blank})
+    if operator.name == "native_dropout":
+        scale = 1 / (1 - arguments["p"]) if arguments["p"] < 1 else 0.0
+        return recorder.call(_operator(_MASK), {"grad_output": x, "mask": drawn[1], "scale": scale}), drawn[1]
+    return recorder.call(_operator(_COPY), {"self": x, "src": drawn}) if operator.written else drawn
 
 
 def _descends_from_a_layer(tensor: Tensor) -> bool:

@@ -11,6 +11,8 @@ from torch import Tensor
 from wholebatch._exact import rules
 from wholebatch._exact.graph import Made, Position, Read, Recipe, Summed, Value
 from wholebatch._exact.layout import Layout, Split, View, coarser_batches, layout_of, split_of, view_of
+from wholebatch._exact.plan.outline import Cost
+from wholebatch._exact.trace import costs
 from wholebatch._exact.trace.operators import Operator
 from wholebatch._torch import dispatch
 
@@ -45,7 +47,7 @@ def recipe_for(
     settings: dict[str, Any],
     tensors: dict[Position, Tensor],
     values: dict[Position, Value],
-    microbatch: int,
+    grain: int,
     start: Start | None,
 ) -> Recipe | None:
     """None if the call must run whole and at once. `key` stands for all the rest, but for the tensors' values.
@@ -60,7 +62,7 @@ def recipe_for(
             Argument(position, view_of(x), x.device, values[position].layout if position in values else None)
             for position, x in tensors.items()
         )
-        found = _memo[key] = _work_out(operator, settings, described, list(tensors.values()), microbatch, start)
+        found = _memo[key] = _work_out(operator, settings, described, list(tensors.values()), grain, start)
     return found  # type: ignore[return-value]
 
 
@@ -69,7 +71,7 @@ def _work_out(
     arguments: dict[str, Any],
     tensors: tuple[Argument, ...],
     examples: list[Tensor],
-    microbatch: int,
+    grain: int,
     start: Start | None,
 ) -> Recipe | None:
     device = _device(operator, arguments, tensors)
@@ -83,7 +85,7 @@ def _work_out(
     except Exception:  # the real kernel will say what is wrong, in its own words; or the shape depends on the data
         return None
     is_tuple = isinstance(returned, tuple)
-    for batch in _batches(tensors, microbatch, start):
+    for batch in _batches(tensors, grain, start):
         try:
             operands = [_operand(x, example, batch, start) for x, example in zip(tensors, examples, strict=True)]
             results = list(returned) if is_tuple else [returned]
@@ -121,12 +123,12 @@ def _filled(arguments: dict[str, Any], tensors: tuple[Argument, ...], items: lis
     return filled
 
 
-def _batches(tensors: tuple[Argument, ...], microbatch: int, start: Start | None) -> Iterator[int]:
+def _batches(tensors: tuple[Argument, ...], grain: int, start: Start | None) -> Iterator[int]:
     """The numbers of samples to try, the finest first. 0 stands for running whole, once the inputs exist."""
     split = [(x.layout, x.view) for x in tensors if x.layout is not None and x.layout.batch]
     own = sorted({layout.batch for layout, _ in split}, reverse=True)
     coarser = sorted({batch for pair in split for batch in coarser_batches(*pair)}.difference(own), reverse=True)
-    yield from (batch for batch in ([start.batch] if start else (*own, *coarser)) if batch > microbatch)
+    yield from (batch for batch in ([start.batch] if start else (*own, *coarser)) if batch > grain)
     if not split and any(x.layout is not None for x in tensors):
         yield 0
 
@@ -193,8 +195,29 @@ def _assemble(
         operator.cheap,
         operator.random,
         not step.batch or any(type(item.placement) is Summed for item in made),
+        _cost(operator, step, tensors, shaped, made),
+        costs.role_of(operator.name),
         {},
     )
+
+
+def _cost(
+    operator: Operator, step: rules.Step, tensors: tuple[Argument, ...], shaped: list[Tensor], made: list[Made]
+) -> Cost:
+    inputs = [
+        (x.position in step.needs, like)
+        for x, like in zip(tensors, shaped, strict=True)
+        if x.position[0] not in step.dropped
+    ]
+    split = [like for is_split, like in inputs if is_split]
+    split += [step.results[item.result] for item in made if item.result is not None and item.layout.batch]
+    # Each micro-batch makes its own part of a sum. One in 16 bits is added to a total in 32.
+    sums = [item.layout for item in made if type(item.placement) is Summed]
+    parts = sum(layout.nbytes * (2 if layout.view.dtype.itemsize == 2 else 1) for layout in sums)
+    shared = parts + sum(like.nbytes for is_split, like in inputs if not is_split)
+    arguments = _filled(step.arguments, tensors, shaped)
+    cost = costs.cost_of(operator, arguments, step.results, step.device, split)
+    return cost._replace(shared=shared, parts=parts)
 
 
 def _place(operator: Operator, step: rules.Step, tensors: tuple[Argument, ...]) -> list[Any]:

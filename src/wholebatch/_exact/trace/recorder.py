@@ -7,7 +7,8 @@ exist is never its concern.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 from wholebatch._errors import WholebatchError
 from wholebatch._exact import rules
 from wholebatch._exact.graph import Options
-from wholebatch._exact.trace import backward, batchnorm, deferral, draws, extensions, recurrent, starts
+from wholebatch._exact.trace import backward, batchnorm, deferral, draws, extensions, recurrent, starts, whole
 from wholebatch._exact.trace.operators import Operator, operator_of
 from wholebatch._exact.trace.recipes import Start
 from wholebatch._exact.trace.scope import Scope, running_module
@@ -56,7 +57,7 @@ class Recorder(dispatch.Mode):
         self.tape = Tape(scope, self.hooks.on_tensor)
         self.is_open: Callable[[], Any] = lambda: True
         self.whole_in: Any = None  # an autograd node that runs compiled code
-        self.moving = False  # `Exact` is moving a batch to the model's device
+        self._moving = False  # `Exact` is moving a batch to the model's device
         self.counted: Any = None  # the stock layer that has just raised its counter, for an update that is to be made
         self._task = task  # the backward pass that the block itself is in, as when a checkpoint recomputes it
         self._folded: tuple[Callable[[], Any], int] = lambda: None, 0
@@ -78,6 +79,14 @@ class Recorder(dispatch.Mode):
             if self.tape.deferring or (watching and (extensions.state.calls or nodes.task() != self._task)):
                 extensions.start()
 
+    @contextmanager
+    def moving_a_batch(self) -> Iterator[None]:
+        try:
+            self._moving = True
+            yield
+        finally:
+            self._moving = False
+
     def _note(self, result: Any) -> None:
         self._seen += map(weakref.ref, tensors_in([result]))
         if len(self._seen) > self._prune_at:
@@ -93,16 +102,21 @@ class Recorder(dispatch.Mode):
             return dispatch.decompose(self, func, args, kwargs)
         marks = [mark for mark in map(mark_of, tensors) if mark is not None]
         in_backward = nodes.task() != self._task
-        if in_backward and (marks or self.tape.deferring or self.scope.synchronised):
-            self._join_backward()
+        ledger = self.scope.ledger
+        if in_backward and ((ours := marks or self.tape.deferring or ledger.awaits_backward) or self.scope.synchronised):
+            self._join_backward(bool(ours))
         if operator.is_view:
             return self._view(operator, args, kwargs, marks)
+        if not (ledger.is_open or in_backward) and self.is_open() and (self._moving or self.scope.is_in_forward()):
+            self._open_step(kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu")))
+        if ledger.is_open and not ledger.trains and torch.is_grad_enabled():
+            ledger.trains = any(tensor.requires_grad for tensor in tensors)
         if func is _COUNT and Buffer not in map(type, marks) and not args[0].dim():
             self.counted = batchnorm.note_count(self, args[0])
         expand = draws.draw if operator.random and operator.rule else _EXPANSIONS.get(operator.name)
         if operator.resizes:
             storage.stop_sharing(tensors)
-        if marks or expand or operator.communicates or in_backward or self.moving or operator.name in starts.NAMES:
+        if marks or expand or operator.communicates or in_backward or self._moving or operator.name in starts.NAMES:
             arguments = dict(zip(operator.arguments, args, strict=False), **kwargs)
             with self.tape.lock:
                 if expand and (result := expand(self, operator, arguments)) is not NotImplemented:
@@ -110,7 +124,19 @@ class Recorder(dispatch.Mode):
                 start = None if any(map(is_split, marks)) else self._start(operator, arguments, in_backward)
                 if marks or start or operator.communicates:
                     return self.call(operator, arguments, start)
-        return dispatch.run(func, args, kwargs)
+        return self._run(operator, args, kwargs, tensors)
+
+    def _open_step(self, device: torch.device) -> None:
+        dispatch.under(None, self.scope.open_step, device)
+        self.tape.used |= self.scope.options.budget is not None  # backward counts too, even if nothing is split
+
+    def _run(self, operator: Operator, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
+        found = self.tape.backward()
+        # What is done as `.grad` is written, by DDP or by an optimizer in a hook, is not the step's.
+        counts = not (found.foreign or nodes.accumulates(nodes.running())) if found else self.scope.ledger.is_open
+        if operator.written or not counts:
+            return dispatch.run(operator.target, args, kwargs)
+        return whole.run(self.tape, operator, args, kwargs, tensors, found is not None)
 
     def _higher_order(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """`torch.cond` and its kin take functions, which may reach anything that Python holds."""
@@ -148,10 +174,10 @@ class Recorder(dispatch.Mode):
                     if type(tensor) is not StandIn:
                         self.hooks.on_tensor(tensor)
 
-    def _join_backward(self) -> None:
+    def _join_backward(self, ours: bool) -> None:
         found, node = backward.passes.get(nodes.task()), nodes.running()
         if node is not None and (found is None or node not in found.ours):
-            found = found or backward.Pass(self, True)
+            found = found or backward.Pass(self, True, foreign=not ours)
             if found.nested or nodes.priority(node) > self.scope.floor:
                 found.visit(node, self.scope, self.hooks)
 
@@ -160,19 +186,29 @@ class Recorder(dispatch.Mode):
         if is_split(mark_of(x)) or x.layout is not torch.strided or x.is_nested:
             return None
         start = starts.at_layer(key, x, axis, self._folded[1] if self._folded[0]() is x else None)
-        if start is None or start.batch <= self.scope.options.microbatch or not self.is_open():
+        scope, ledger = self.scope, self.scope.ledger
+        if start is None or not self.is_open():
             return None
         module = running_module()
         if module is None or not self.scope.owns(module) or not starts.is_allowed(x.device):
             return None
         # A loop that only collects results would otherwise hold every batch that went in.
-        if self.scope.started(module, start.batch) >= (_MOST_CALLS if torch.is_grad_enabled() else 1):
-            self.tape.settle()
-            self.scope.started(module, start.batch)
+        if scope.started(module) >= (_MOST_CALLS if torch.is_grad_enabled() else 1):
+            self.tape.settle() if ledger.trains else self.tape.end(after_backward=False)
+            scope.started(module)
+        if not ledger.is_open and self.tape.backward() is None:
+            self._open_step(x.device)
+        ledger.trains |= torch.is_grad_enabled() and (
+            x.requires_grad or any(p.requires_grad for p in module.parameters(False))
+        )
+        ledger.allowance.recall((id(module), x.shape, x.dtype, torch.is_grad_enabled()))
+        if start.batch <= scope.options.grain or scope.unsplit:
+            return None
+        scope.note_batch(start.batch)
         return start
 
     def _start(self, operator: Operator, arguments: dict[str, Any], in_backward: bool) -> Start | None:
-        if self.moving and operator.name == "_to_copy" and arguments["self"].dim():
+        if self._moving and operator.name == "_to_copy" and arguments["self"].dim() and not self.scope.unsplit:
             self.scope.note_batch(len(arguments["self"]))
             return Start(("self", None), len(arguments["self"]))
         if (key := starts.LAYERS.get(operator.name)) is not None:
@@ -209,7 +245,11 @@ class Recorder(dispatch.Mode):
         if operator.communicates:
             self.tape.flush()
         if operator.name in rules.making.NAMES and not operator.written:  # it never looks at the values
-            return dispatch.under(None, lambda: operator.target(**arguments))
-        if waiting := [tensor for tensor in tensors_in(arguments.values()) if mark_of(tensor) is not None]:
+            return dispatch.under(None, self._run, operator, (), arguments, [])
+        tensors = tensors_in(arguments.values())
+        if waiting := [tensor for tensor in tensors if mark_of(tensor) is not None]:
+            learning = [x for x in waiting if x.requires_grad and torch.is_grad_enabled() and is_split(mark_of(x))]
+            nbytes = sum(mark_of(x).value.layout.nbytes for x in learning)
             self.tape.read(waiting, f"`{operator.name}` cannot take one micro-batch at a time")
-        return dispatch.run(operator.target, (), arguments)
+            self.scope.ledger.joined = max(self.scope.ledger.joined, nbytes)
+        return self._run(operator, (), arguments, tensors)

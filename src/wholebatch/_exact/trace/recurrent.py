@@ -15,6 +15,7 @@ from torch import Tensor
 from wholebatch._exact import rules
 from wholebatch._exact.graph import Summed
 from wholebatch._exact.layout import Split
+from wholebatch._exact.trace import costs
 from wholebatch._exact.trace.operators import Operator
 from wholebatch._exact.trace.recipes import Start
 from wholebatch._exact.trace.standins import is_split, mark_of, tensors_in
@@ -140,6 +141,8 @@ def _forward(recorder: Recorder, operator: Operator, arguments: dict[str, Any]) 
     if results is NotImplemented:
         return results
     workspace, flat = torch.empty(0, dtype=torch.uint8, device=x.device), arguments.get("weight_buf")
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(arguments.values())):
+        recorder.scope.ledger.count_unmade(workspace, costs.reserve_of(arguments))
     return *results, workspace, *([x.new_empty(0) if flat is None else flat.detach()] if cudnn else [])
 
 

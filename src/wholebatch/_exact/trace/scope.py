@@ -5,11 +5,12 @@ from __future__ import annotations
 import sys
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import nn
 
 from wholebatch._exact.graph import Options
@@ -50,14 +51,16 @@ class Scope:
     """One outermost block. Autograd's graph holds this until backward, so it must hold no model or tensor."""
 
     def __init__(self, options: Options) -> None:
-        self.options = options
+        self.options, self.ledger = options, options.ledger
+        self.unsplit = False  # the step is expected to fit, and is only being counted
+        self.expect(fits=False)
         self.models: list[weakref.ref[nn.Module]] = []
         self.floor = dispatch.under(None, nodes.unused_priority)  # older autograd nodes are not this block's
         self.batches: dict[int, None] = {}  # the latest numbers of samples at which splitting started
         self.buffers: list[weakref.ref[Any]] = []  # behind the stand-ins
         self.draws: dict[Any, Any] = {}  # how each state of a generator was drawn from
         self.synchronised = False
-        self._members: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+        self._members: weakref.WeakKeyDictionary[nn.Module, str | None] = weakref.WeakKeyDictionary()  # their paths
         self._first, self._calls = 0, 0
 
     def add(self, model: nn.Module) -> None:
@@ -81,15 +84,28 @@ class Scope:
         if module is None:
             return False
         if module not in self._members:  # it may have been added since the block opened
-            self._members.update({module: False} | {member: True for _, member in self.modules()})
-        return self._members[module]
+            self._members.update({module: None} | {member: path for path, member in reversed(list(self.modules()))})
+        return self._members[module] is not None
+
+    def is_in_forward(self) -> bool:
+        """Whether the `forward` of one of the model's modules is running."""
+        frames = (frame for frame in _frames() if frame.f_code.co_name == "forward" and frame.f_code.co_argcount)
+        found = (frame.f_locals.get(frame.f_code.co_varnames[0]) for frame in frames)
+        return any(isinstance(module, nn.Module) and self.owns(module) for module in found)
+
+    def expect(self, *, fits: bool) -> None:
+        budget = self.options.budget
+        self.unsplit = fits or (budget is not None and budget.share == 1 and self.options.microbatch is None)
+
+    def open_step(self, device: torch.device) -> None:
+        models = [model for reference in self.models if (model := reference()) is not None]
+        self.ledger.open(models, self.options.budget, device)
 
     def note_batch(self, batch: int) -> None:
         self.batches = dict.fromkeys([*self.batches, batch][-_MOST_BATCHES:])
 
-    def started(self, module: nn.Module, batch: int) -> int:
-        """Notes where splitting has started. Returns how often the model has been called again since `settled`."""
-        self.note_batch(batch)
+    def started(self, module: nn.Module) -> int:
+        """Notes where splitting may start. Returns how often the model has been called again since `settled`."""
         if not self._first:
             self._first = id(module)
         elif self._first == id(module):
@@ -99,22 +115,35 @@ class Scope:
     def settled(self) -> None:
         self._first, self._calls = 0, 0
 
-    def warn_if_large(self, sizes: list[int], why: str) -> None:
-        model = next((reference() for reference in self.models), None)
-        if max(sizes, default=0) < _LARGE or model is None or model in _warned:
-            return
-        _warned.add(model)
+    def note_whole(self, nbytes: int, why: str) -> None:
+        """Split tensors of that size are about to be made whole."""
         frame: Any = next((f for f in _frames() if f.f_globals.get("__name__", "").partition(".")[0] != "torch"), None)
         file, line = (frame.f_code.co_filename, frame.f_lineno) if frame else (__file__, 0)
+        where, module = f"{Path(file).name}:{line}", running_locals(through_functions=True).get("self")
+        outside = "(outside the model)" if nodes.running() is None else f"({nodes.running().name()})"
+        key = (self._members[module] or "") if self.owns(module) else outside, where, why  # type: ignore[index]
+        self.ledger.whole[key] = max(self.ledger.whole.get(key, 0), nbytes)
+        model = next((reference() for reference in self.models), None)
+        if nbytes < _LARGE or self.options.budget is not None or model is None or model in _warned:
+            return
+        _warned.add(model)
         message = (
-            f"a tensor of {max(sizes) / 2**20:,.0f} MiB is held for the whole batch {self.place()}, at "
-            f"{Path(file).name}:{line}, because {why}. The results are right, but this memory grows with the batch."
+            f"a tensor of {nbytes / 2**20:,.0f} MiB is held for the whole batch {self.place()}, at {where}, because "
+            f"{why}. The results are right, but this memory grows with the batch."
         )
         warnings.warn_explicit(message, UserWarning, file, line)
 
     def place(self) -> str:
         module = running_locals(through_functions=True).get("self")
-        path = next((path for path, member in self.modules() if member is module), None)
-        if path is not None:
-            return f"in {f'layer {path!r}' if path else 'the model'} ({type(module).__name__})"
+        if module is not None and self.owns(module):
+            return f"in {_title(self._members[module], module)}"
         return "outside the model" if nodes.running() is None else f"in the backward pass ({nodes.running().name()})"
+
+    def name(self, parameters: Sequence[int]) -> str:
+        """The layer that has the first of these parameters, given by their ids."""
+        layers = {id(p): _title(path, m) for path, m in self.modules() for p in m.parameters(recurse=False)}
+        return next((layers[parameter] for parameter in parameters if parameter in layers), "the model's largest layer")
+
+
+def _title(path: str | None, module: nn.Module) -> str:
+    return f"{f'layer {path!r}' if path else 'the model'} ({type(module).__name__})"

@@ -10,8 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
+from wholebatch._exact.allowance import OverBudget
 from wholebatch._exact.graph import Op, Value
 from wholebatch._exact.run.flush import compute, spread_loss
+from wholebatch._exact.run.room import Moment
 from wholebatch._exact.trace import updates
 from wholebatch._exact.trace.scope import Scope
 from wholebatch._exact.trace.standins import MARK, Buffer, StandIn, mark_of, unguard
@@ -42,7 +44,11 @@ class Tape:
     def stand_in(self, value: Value, backward: bool) -> Tensor:
         buffer = Buffer(self, value, backward)
         tensor, self.deferring, self.used = buffer.first_tensor(), True, True
-        self.scope.buffers.append(weakref.ref(buffer))
+        ledger, layout = value.options.ledger, value.layout
+        self.scope.buffers.append(reference := weakref.ref(buffer))
+        ledger.unsplit.add(buffer, layout.nbytes, not layout.batch and ledger.is_gradient(tensor.numel(), backward))
+        if layout.batch and value.options.budget is not None:
+            ledger.standins.append(reference)
         return tensor
 
     def put_off(self, update: updates.Update) -> None:
@@ -68,7 +74,7 @@ class Tape:
         return True
 
     def read(self, tensors: Iterable[Tensor], why: str | None = None) -> None:
-        """Makes tensors real. With `why`, a large one is worth a warning."""
+        """Makes tensors real. With `why`, that is reported."""
         self._run(self._read, list(tensors), why)
 
     def flush(self) -> None:
@@ -83,6 +89,23 @@ class Tape:
     def abandon(self) -> None:
         """Forgets what waits. The running statistics stay as they were."""
         self._run(lambda: updates.abandon(self._take()[1]))
+        self.scope.ledger.fail()
+
+    def end(self, *, after_backward: bool) -> None:
+        """Settles, at the end of a backward pass or of the forwards before one."""
+        self.settle(gradients=after_backward)
+        for scope in self.scopes if after_backward else (self.scope,):
+            scope.ledger.close(after_backward=after_backward)
+
+    def _fail(self, taken: list[updates.Update], error: BaseException) -> None:
+        updates.abandon(taken)
+        values = [buffer.value for buffer in self._live() if buffer.value]
+        if isinstance(error, OverBudget):
+            self.scope.ledger.restore_buffers()
+            for value in values:
+                value.op = value.tensor = value.pieces = value.spilled = None
+        spread_loss(values)
+        self.scope.ledger.fail()
 
     @dispatch.never_compiled
     def _run(self, work: Callable[..., None], *args: Any) -> None:
@@ -100,8 +123,8 @@ class Tape:
         marks = list(map(mark_of, tensors))
         buffers = [mark for mark in marks if type(mark) is Buffer and mark.value is not None]
         values = [buffer.value for buffer in buffers if buffer.value is not None]
-        if why is not None:
-            self.scope.warn_if_large([value.layout.nbytes for value in values if value.layout.batch], why)
+        if why is not None and (sizes := [value.layout.nbytes for value in values if value.layout.batch]):
+            self.scope.note_whole(max(sizes), why)
         if buffers or self in marks:
             self._realise(buffers, self in marks or not all(value.loose for value in values))
         for tensor in tensors:
@@ -120,31 +143,37 @@ class Tape:
 
     def _settle(self, gradients: bool, leaving: Collection[Any]) -> None:
         live = (buffer for buffer in self._live() if buffer not in leaving)
-        self._realise([buffer for buffer in live if (gradients and buffer.backward) or buffer.is_reachable()], True)
+        wanted = [buffer for buffer in live if (gradients and buffer.backward) or buffer.is_reachable()]
+        self._realise(wanted, True, ends=True)
         self.deferring = False
         self.scope.settled()
         storage.end_snapshots()
 
+    def due(self) -> list[Op]:
+        return [*self._collectives, *(op for reference in self._sums if (op := reference()) and not op.ran)]
+
     def _take(self) -> tuple[list[Op], list[updates.Update]]:
-        due = [*self._collectives, *(op for reference in self._sums if (op := reference()) and not op.ran)]
-        taken, awaiting = self.updates, self._awaiting
+        due, taken, awaiting = self.due(), self.updates, self._awaiting
         self._sums, self._collectives, self.updates, self._awaiting = [], [], [], []
         for tensor in awaiting:
             vars(storage.storage_of(tensor)).pop(MARK, None)
             unguard(tensor)
         return due, taken
 
-    def _realise(self, buffers: list[Buffer], everything: bool) -> None:
+    def _realise(self, buffers: list[Buffer], everything: bool, *, ends: bool = False) -> None:
         due, taken = self._take() if everything else ([], [])
         marks = [mark_of(moments) for update in taken for moments in update.moments]
         wanted = {buffer: buffer.value for buffer in (*buffers, *marks) if buffer and buffer.value is not None}
         values = list(dict.fromkeys(wanted.values()))
+        scope, in_backward = self.scope, self.backward() is not None
+        in_forward = scope.options.budget is not None and not in_backward and scope.is_in_forward()
         try:
-            real = dict(zip(values, compute(due, values), strict=True))
-        except BaseException:
-            updates.abandon(taken)
-            spread_loss(buffer.value for buffer in self._live() if buffer.value)
+            moment = Moment(in_forward, in_backward, ends, not everything, scope.name)
+            real = dict(zip(values, compute(due, values, scope.options, moment), strict=True))
+        except BaseException as error:
+            self._fail(taken, error)
             raise
         for buffer, value in wanted.items():
+            value.options.ledger.count(real[value], buffer.backward and not value.layout.batch)
             dispatch.under(None, buffer.become, real[value])
         updates.make(taken)

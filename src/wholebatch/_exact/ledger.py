@@ -1,0 +1,214 @@
+"""The memory of one model's step: what it holds, what it would hold unsplit, and what it may.
+
+A step runs from the first operator of a forward to the end of a backward pass, and so may span several blocks, as two
+views through one `Exact` do. Three things take memory in it. Whole tensors are counted as they are made, and cannot be
+given back. Stored values can, since each keeps the operator that made it. What a running plan takes, the plan knows.
+
+Stand-ins live just as long as stock's tensors would, so counting them too gives the unsplit step's memory.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from wholebatch._exact.allowance import Allowance
+from wholebatch._exact.budget import Budget
+from wholebatch._exact.fits import Fits
+from wholebatch._exact.report import Report, Whole
+from wholebatch._exact.tally import Tally, Token
+from wholebatch._torch import internals, storage
+
+if TYPE_CHECKING:
+    from wholebatch._exact.graph import Value
+
+_TOKEN, _BYSTANDER = "_wholebatch_counted", "_wholebatch_bystander"
+_SMALL_BUFFER = 2**16  # numbers. Larger buffers, such as a queue of negatives, are not copied at every step
+
+_ledgers: weakref.WeakKeyDictionary[nn.Module, Ledger] = weakref.WeakKeyDictionary()
+latest: weakref.WeakKeyDictionary[nn.Module, Ledger] = weakref.WeakKeyDictionary()  # for `explain`
+
+
+def members(model: nn.Module) -> list[nn.Module]:
+    """The model, and those that it only stands for: an `Exact`'s, or a `ModuleList`'s."""
+    if type(model).__module__ == "wholebatch" and "module" in vars(model):
+        return [model, *members(model.module)]  # type: ignore[arg-type]
+    listed = model.children() if type(model) in (nn.ModuleList, nn.ModuleDict) else ()
+    return [model, *chain.from_iterable(map(members, listed))]
+
+
+def ledger_of(model: nn.Module) -> Ledger:
+    """A `ModuleList` that is made anew for each block finds its first member's."""
+    key = next((member for member in members(model) if len(members(member)) == 1), model)
+    return _ledgers.get(key) or _ledgers.setdefault(key, Ledger())
+
+
+class _Saved(NamedTuple):
+    buffers: list[weakref.ref[Tensor]]
+    numbers: Tensor
+
+
+class Ledger:
+    """It lasts as long as the model, so it must not hold it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.allowance, self.fits = Allowance(), Fits()
+        self.plans: dict[Any, Any] = {}  # the latest for each outline
+        self.stored: weakref.WeakKeyDictionary[Value, None] = weakref.WeakKeyDictionary()
+        self.standins: list[weakref.ref[Any]] = []
+        self.report: Report | None = None
+        self.is_open = False  # operators are being counted
+        self.device = torch.device("cpu")
+        self._left = 0  # what awaited a backward pass when counting stopped
+        self._reset(0)
+
+    def _reset(self, gradients: int) -> None:
+        self._step = Token()
+        self.real, self.unsplit = Tally(gradients), Tally(gradients)
+        self.peak = self.unsplit_peak = self.real_peak = self.largest = 0
+        self.flops = self.repeated_flops = self.spilled = 0
+        self.copied = 0  # bytes of snapshots that could not share memory. Backward will make as many again
+        self.joined = 0  # the most bytes made whole at once for an operator, whose gradient will be whole too
+        self.drawn = 0  # bytes of random numbers that were drawn whole, or would be under a larger budget
+        self.trains = self.looked_ahead = False
+        self.whole: dict[tuple[str, str, str], int] = {}
+        self._weights: set[int] = set()  # the parameters' numbers of elements
+        self._saved: list[_Saved] = []
+
+    @property
+    def awaits_backward(self) -> bool:
+        """False too if the forward's results have been dropped."""
+        return self.is_open or 2 * self.unsplit.total() > self._left > 0
+
+    def open(self, models: Sequence[nn.Module], budget: Budget | None, device: torch.device) -> None:
+        """Starts counting at a forward. It begins a new step, unless an earlier one awaits its backward."""
+        if not self.awaits_backward:
+            parameters = {id(p): p for model in models for p in model.parameters() if not nn.parameter.is_lazy(p)}
+            trained = [p for p in parameters.values() if p.requires_grad]
+            self._reset(gradients := sum(p.numel() * p.itemsize for p in trained))
+            self._weights = {p.numel() for p in trained}
+            self.device = next((p.device for p in parameters.values() if not p.is_cpu), device)
+            self.allowance.begin(self.device, gradients)
+            for token, nbytes in self.fits.begin():
+                self.real.add(token, nbytes)
+                self.unsplit.add(token, nbytes)
+            if budget is not None:
+                self._save(chain.from_iterable(model.buffers() for model in models))
+        self.allowance.budget, self.is_open = budget, True
+        if budget is not None:
+            self.allowance.limit(0)  # what is free is measured before the step takes any
+        self.standins = [reference for reference in self.standins if (buffer := reference()) and buffer.value]
+        for model in models:
+            latest.update(dict.fromkeys(members(model), self))
+
+    def close(self, *, after_backward: bool) -> None:
+        if self.is_open or after_backward:
+            self.is_open, self._left = False, self.unsplit.total() * (self.trains and not after_backward)
+            self.report = self.so_far()
+            if not self._left:
+                self._saved = []
+                self.allowance.learn(self.unsplit_peak, self.real_peak, trained=self.trains)
+                self.fits.learn(self.report, self.allowance.holds(self.unsplit_peak))
+
+    def fail(self) -> None:
+        """The step is over. What is left of it must not be planned with the next."""
+        self.is_open, self._left, self.standins = False, 0, []
+        self.real_peak, self.allowance.owed = 0, (0, "")
+        self.evict(list(self.stored))
+
+    def live_values(self) -> list[Value]:
+        """The split values that autograd or Python may yet ask for."""
+        values = [buffer.value for reference in self.standins if (buffer := reference())]
+        return [value for value in values if value is not None and value.layout.batch and not value.lost]
+
+    def so_far(self) -> Report:
+        whole = [Whole(layer, line, nbytes, why) for (layer, line, why), nbytes in self.whole.items()]
+        ratio = 1 + self.repeated_flops / self.flops if self.flops else 1.0
+        return Report(self.peak, self.unsplit_peak, ratio, self.spilled, sorted(whole, key=lambda x: -x.bytes))
+
+    def _save(self, buffers: Iterable[Tensor]) -> None:
+        """A refusal may come after the running statistics have been updated. It costs one copy for each dtype."""
+        groups: dict[Any, list[Tensor]] = {}
+        for x in buffers:
+            if type(x) is Tensor and x.layout is torch.strided and x.numel() <= _SMALL_BUFFER and not x.is_quantized:
+                groups.setdefault((x.dtype, x.device), []).append(x)
+        with torch.no_grad():
+            self._saved = [_Saved(list(map(weakref.ref, xs)), internals.flatten_all(xs)) for xs in groups.values()]
+
+    def restore_buffers(self) -> None:
+        for references, numbers in self._saved:
+            buffers = [buffer for reference in references if (buffer := reference()) is not None]
+            if len(buffers) == len(references) and sum(x.numel() for x in buffers) == len(numbers):
+                for buffer, old in zip(buffers, numbers.split([x.numel() for x in buffers]), strict=True):
+                    buffer.data.copy_(old.view(buffer.shape))
+        self._saved = []
+
+    def is_gradient(self, numel: int, backward: bool) -> bool:
+        return backward and numel in self._weights
+
+    def is_counted(self, tensor: Tensor) -> bool:
+        return getattr(storage.storage_of(tensor), _TOKEN, None) in self.unsplit
+
+    def count(self, tensor: Tensor, backward: bool, *, unsplit: bool = True) -> None:
+        """A whole tensor has been made. With `unsplit`, the unsplit step would hold it too."""
+        memory = storage.storage_of(tensor)
+        if tensor.is_cpu != (self.device.type == "cpu"):
+            return
+        token = getattr(memory, _TOKEN, None)
+        nbytes, gradient = memory.nbytes(), self.is_gradient(tensor.numel(), backward)
+        if token is None:
+            token = Token()
+            token.shared = Token()
+            setattr(memory, _TOKEN, token)
+            self.real.add(token.shared, nbytes, gradient)
+            self.largest = max(self.largest, nbytes * (not gradient))
+        if unsplit and token not in self.unsplit:
+            self.unsplit.add(token, nbytes, gradient)
+
+    def count_unmade(self, placeholder: Tensor, nbytes: int) -> None:
+        """Where we hold an empty tensor, the unsplit step would hold that many bytes."""
+        setattr(storage.storage_of(placeholder), _TOKEN, token := Token())
+        token.shared = Token()
+        self.unsplit.add(token, nbytes)
+
+    def note_bystander(self, tensor: Tensor) -> None:
+        """It was made during the step, from nothing of the step's: the loss's targets, or else the next batch."""
+        setattr(storage.storage_of(tensor), _BYSTANDER, self._step)
+
+    def adopt(self, tensor: Tensor) -> None:
+        """The step has read it."""
+        if getattr(storage.storage_of(tensor), _BYSTANDER, None) is self._step:
+            self.count(tensor, False)
+
+    def count_snapshot(self, source: Tensor, copy: Tensor, backward: bool) -> None:
+        self.adopt(source)
+        if not storage.is_lazy_copy(copy):
+            self.count(copy, False, unsplit=False)
+            self.copied += copy.nbytes * (not backward and copy.is_cpu == (self.device.type == "cpu"))
+        elif (token := getattr(storage.storage_of(source), _TOKEN, None)) is not None:
+            setattr(storage.storage_of(copy), _TOKEN, token.shared)
+
+    def note_unsplit(self, workspace: int) -> None:
+        self.unsplit_peak = max(self.unsplit_peak, self.unsplit.total() + workspace)
+
+    def note_whole_operator(self, workspace: int) -> None:
+        self.note_unsplit(workspace)
+        self.real_peak = max(self.real_peak, real := self.real.total() + workspace)
+        self.peak = max(self.peak, real + self.stored_bytes)
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(value.layout.nbytes for value in self.stored) if self.stored else 0
+
+    def evict(self, values: Iterable[Value]) -> None:
+        for value in values:
+            if value.op is not None or value.spilled is not None:
+                value.pieces = None
+                self.stored.pop(value, None)

@@ -1,0 +1,173 @@
+"""Plans within a budget: tries several ways of evicting, widens each one's micro-batches, and takes the fastest."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections import defaultdict
+
+from wholebatch._exact.plan.eviction import Evictor, Schedule, Style
+from wholebatch._exact.plan.footprint import Piece
+from wholebatch._exact.plan.outline import Limits, Outline, Plan, Shortfall
+from wholebatch._exact.plan.timeline import Timeline
+
+_VARIANTS = ({"patience": 0.5}, {"downstream": 0.25}, {"far": True})
+_USUAL = 3  # halvings, from which to look for the best number
+_LARGE = 3000  # nodes and edges, about twice ResNet-50's step. A larger graph is searched less finely
+_SPILL_BEYOND = 2.0  # times the unsplit step's time. A spill does not overlap with compute, so it is tried only then
+
+
+@functools.lru_cache(maxsize=256)
+def plan(outline: Outline, real: int, limits: Limits) -> Plan | Shortfall:
+    """Only the first `real` nodes are to run. The rest are forecast."""
+    timeline = Timeline(outline, real, limits)
+    ample = _ample(timeline, 0)
+    if max(ample.peaks(), default=0) <= limits.room:
+        return ample.plan()
+    best = _search(timeline, limits.room, spills=False)
+    if limits.spill and (best is None or best.seconds > _SPILL_BEYOND * sum(timeline.seconds)):
+        best = _search(timeline, limits.room, spills=True, best=best)
+    if best is None:
+        least, best = _floor(timeline)
+        if least > limits.room:
+            return Shortfall(least, best.crowded())
+        best.widened(limits.room)
+    return best.plan()
+
+
+def _deepest(timeline: Timeline) -> int:
+    """The halvings that leave one sample."""
+    return (max(goal.batch for goal in timeline.stages.goals) - 1).bit_length() if timeline.stages.goals else 0
+
+
+def _search(timeline: Timeline, room: int, *, spills: bool, best: _Candidate | None = None) -> _Candidate | None:
+    def attempt(style: Style) -> bool:
+        nonlocal best
+        schedule = Evictor(timeline, room, style).schedule(best.seconds if best else math.inf)
+        found = None if schedule is None else _Candidate(timeline, schedule, style).widened(room)
+        better = found is not None and (best is None or found.seconds < best.seconds)
+        best = found if better else best
+        return better
+
+    # A smaller working set leaves more room to keep values in, and takes more calls.
+    deepest = _deepest(timeline)
+    usual = min(_USUAL, deepest)
+    if not attempt(Style(usual, spills)) and best is None:
+        attempt(Style(deepest, spills)) or attempt(Style(deepest, spills, far=True))
+    if best is None:
+        return None
+    style = best.style._replace(spills=spills)
+    for direction in (1, -1):
+        while 0 < style.halvings + direction <= deepest and attempt(
+            style._replace(halvings=style.halvings + direction)
+        ):
+            style = best.style
+    for variant in _VARIANTS[: 15 * _LARGE // timeline.size]:
+        if attempt(style._replace(**variant)):
+            style = best.style
+    return best
+
+
+def _ample(timeline: Timeline, halvings: int) -> _Candidate:
+    """Keeps everything."""
+    schedule = Evictor(timeline, math.inf, Style(halvings)).schedule()
+    assert schedule is not None
+    return _Candidate(timeline, schedule, Style(halvings))
+
+
+def _floor(timeline: Timeline) -> tuple[int, _Candidate]:
+    """The least room, roughly. It does not depend on the room that was asked for, so asking for it succeeds."""
+    style = Style(_deepest(timeline), timeline.limits.spill is not None, far=True)
+    best = _ample(timeline, style.halvings)
+    high = max(best.peaks())
+    # No sweep can take less than it does when all its inputs are at hand.
+    low = max(map(sum, zip(timeline.footprint.wholes, best.working_sets(), strict=True)))
+    large = timeline.size > _LARGE
+    while high - low > max(high / (5 if large else 32), 1):
+        room = int(math.sqrt(max(low, 1) * high)) + 1
+        for other in (style, style._replace(far=not style.far))[: 2 - large] if room < high else ():
+            if (schedule := Evictor(timeline, room, other).schedule()) is not None:
+                best, style = _Candidate(timeline, schedule, other), other
+                high = min(max(best.peaks()), room)
+                break
+        else:
+            low = room
+    return high, best
+
+
+class _Candidate:
+    def __init__(self, timeline: Timeline, schedule: Schedule, style: Style) -> None:
+        self._timeline, self._schedule, self.style = timeline, schedule, style
+        self._drafts, self._footprint = schedule.drafts, timeline.footprint
+        sizes, slots = self._footprint.sizes, timeline.slots
+        held = sum(slot.nbytes for slot in slots if slot.held) - sum(sizes[value] for value in schedule.before.frees)
+        self._waiting: list[int] = []  # bytes, for each sweep
+        self._stored_in: list[dict[int, int]] = []  # for each value that a sweep loads, if this plan has stored it
+        self._readers: dict[int, set[int]] = defaultdict(set)  # of what each sweep stores
+        latest: dict[int, int] = {}
+        for index, draft in enumerate(self._drafts):
+            self._waiting.append(held + self._footprint.wholes[index])
+            self._stored_in.append({value: latest[value] for value in draft.loads if value in latest})
+            for source in self._stored_in[-1].values():
+                self._readers[source].add(index)
+            held += sum(sizes[value] for value in draft.stores) - sum(sizes[value] for value in draft.frees)
+            latest.update(dict.fromkeys(draft.stores, index))
+        self.seconds = schedule.seconds
+
+    def _pieces(self, index: int) -> dict[int, Piece]:
+        slots, drafts = self._timeline.slots, self._drafts
+        found = {value: held for value in drafts[index].loads if (held := slots[value].held)}
+        return found | {value: (drafts[i].microbatch, drafts[i].batch) for value, i in self._stored_in[index].items()}
+
+    def _peak(self, index: int, *, spare: bool = True) -> int:
+        return self._waiting[index] + self._footprint.added(self._drafts[index], self._pieces(index), spare=spare)[0]
+
+    def peaks(self) -> list[int]:
+        return [self._peak(index) for index in range(len(self._drafts))]
+
+    def working_sets(self) -> list[int]:
+        bare = (dataclasses.replace(draft, stores=set(), frees=set()) for draft in self._drafts)
+        return [self._footprint.added(draft, {})[0] for draft in bare]
+
+    def widened(self, room: int) -> _Candidate:
+        """Gives each sweep the largest micro-batch that fits. Larger pieces are freed later, by whoever reads them."""
+        timeline, drafts = self._timeline, self._drafts
+        most = [
+            max(min(timeline.nodes[i].microbatch * d.batch // timeline.nodes[i].batch for i in d.nodes), 1)
+            if d.batch
+            else 0
+            for d in drafts
+        ]
+        growing = [index for index, draft in enumerate(drafts) if draft.microbatch < min(draft.batch, most[index])]
+        while growing:
+            grown = []
+            for index in reversed(growing):
+                draft, was = drafts[index], drafts[index].microbatch
+                draft.microbatch = min(1 << was.bit_length(), draft.batch, most[index])
+                if any(self._peak(other) > room for other in (index, *self._readers[index])):
+                    draft.microbatch = was
+                elif draft.microbatch < min(draft.batch, most[index]):
+                    grown.append(index)
+            growing = grown[::-1]
+        for draft in drafts:
+            shared = sum(timeline.nodes[index].cost.shared for index in draft.nodes) / timeline.machine.memory
+            self.seconds += math.ceil(draft.batch / max(draft.microbatch, 1)) * (
+                shared + len(draft.nodes) * timeline.call
+            )
+        return self
+
+    def crowded(self) -> int:
+        peaks = self.peaks()
+        index = peaks.index(max(peaks))
+        _, node = self._footprint.added(self._drafts[index], self._pieces(index))
+        mirrored = self._timeline.nodes[node].mirrors
+        return node if mirrored is None else mirrored
+
+    def plan(self) -> Plan:
+        real, before = range(self._timeline.pause), self._schedule.before
+        peak = max((self._peak(index, spare=False) for index in real), default=0)
+        sweeps = [self._drafts[index].finished() for index in real]
+        sweeps = [sweep._replace(frees=sweep.frees | self._footprint.frees[i]) for i, sweep in enumerate(sweeps)]
+        spills, frees, forgets = map(frozenset, (before.spills, before.frees, before.forgets))
+        return Plan(tuple(sweeps), peak, spills, frees, forgets, max(self.peaks(), default=0))

@@ -1,0 +1,123 @@
+"""Cuts a graph at its sums over the batch.
+
+In conv, BatchNorm, ReLU, conv, BatchNorm, the first normalisation must wait for the moments of every micro-batch. So
+one sweep runs the first convolution and its moments, and the next runs from that normalisation to the second moments.
+
+Each sum is taken as early as its inputs allow, and everything else runs only when something asks for it. So the sums
+fix the sweeps, and what is left to plan is which values wait from one to another.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from wholebatch._exact.plan.outline import Outline, Sweep
+
+
+class Goal(NamedTuple):
+    """The nodes that one sweep is for."""
+
+    batch: int
+    microbatch: int
+    ends: list[int]
+    sums: frozenset[int]
+    backward: bool
+
+
+@dataclass(slots=True, eq=False)
+class Draft:
+    """A sweep that is still being planned."""
+
+    goal: Goal
+    batch: int
+    microbatch: int
+    nodes: Collection[int]
+    last_uses: tuple[tuple[int, ...], ...] = ()
+    loads: set[int] = field(default_factory=set)  # split values that are read from the device
+    fetches: set[int] = field(default_factory=set)  # those that are read from the spill
+    stores: set[int] = field(default_factory=set)
+    spills: set[int] = field(default_factory=set)
+    frees: set[int] = field(default_factory=set)
+    forgets: set[int] = field(default_factory=set)
+
+    def finished(self) -> Sweep:
+        sets = map(frozenset, (self.stores, self.spills, self.frees, self.forgets))
+        return Sweep(self.batch, self.microbatch, tuple(self.nodes), self.last_uses, self.goal.sums, *sets)
+
+
+class Stages:
+    """With `recuts`, nodes of different batches (frames and videos, say) never share a sweep.
+
+    Nodes from `later` on come after all the others.
+    """
+
+    def __init__(self, outline: Outline, *, recuts: bool, later: int | None = None) -> None:
+        self.nodes, self.slots = outline
+        self.maker = {value: index for index, node in enumerate(self.nodes) for value in node.outputs}
+        self.splits = [tuple(value for value in node.inputs if self.slots[value].split) for node in self.nodes]
+        self.recut: set[int] = set()  # values that are read in other micro-batches than they were made in
+        self.crossing: set[int] = set()  # values read at a later stage of the same pass, forward or backward
+        self.goals = self._goals(self._stages(recuts, later))
+
+    def _stages(self, recuts: bool, later: int | None) -> list[int]:
+        """For each node, how many sums over the batch lie on the longest path to it."""
+        stages: list[int] = []
+        latest_ordered = earliest = 0
+        for index, node in enumerate(self.nodes):
+            earliest = max(stages, default=0) + 1 if index == later else earliest
+            stage = max(earliest, latest_ordered if node.ordered else 0)
+            sources = [(value, self.maker[value]) for value in node.inputs if value in self.maker]
+            for value, source in sources:
+                maker, split = self.nodes[source], self.slots[value].split
+                if split and recuts and (maker.batch, maker.microbatch) != (node.batch, node.microbatch):
+                    self.recut.add(value)
+                    split = False
+                stage = max(stage, stages[source] + (maker.batch > 0 and not split))
+            self.crossing.update(
+                value for value, i in sources if stages[i] < stage and self.nodes[i].backward == node.backward
+            )
+            latest_ordered = stage if node.ordered else latest_ordered
+            stages.append(stage)
+        return stages
+
+    def _goals(self, stages: list[int]) -> list[Goal]:
+        groups = defaultdict(list)
+        for index, node in enumerate(self.nodes):
+            if not node.batch or any(not self.slots[value].split or value in self.recut for value in node.outputs):
+                groups[stages[index], node.batch, node.microbatch if node.batch else 0].append(index)
+        return [
+            Goal(
+                batch,
+                microbatch,
+                ends,
+                frozenset(
+                    value for index in ends for value in self.nodes[index].outputs if not self.slots[value].split
+                ),
+                any(self.nodes[index].backward for index in ends),
+            )
+            for (_, batch, microbatch), ends in sorted(groups.items())
+        ]
+
+    def arrange(self, draft: Draft) -> None:
+        """Orders a sweep. A recomputation runs just before its first reader, so that its result is held least long."""
+        nodes, order = self.nodes, sorted(draft.nodes)
+        if draft.batch and draft.goal.backward:
+            turn: dict[int, int] = {}
+            needed_at: dict[int, int] = {}
+            for index in reversed(order):
+                node = nodes[index]
+                readers = () if node.backward else [needed_at[value] for value in node.outputs if value in needed_at]
+                turn[index] = now = min(readers, default=index)
+                for value in node.inputs:
+                    needed_at[value] = min(now, needed_at.get(value, now))
+            order.sort(key=turn.__getitem__)
+        seen: set[int] = set()
+        last_uses = []
+        for index in reversed(order):
+            touched = {*nodes[index].inputs, *nodes[index].outputs} - seen
+            last_uses.append(tuple(value for value in touched if self.slots[value].split or not draft.batch))
+            seen |= touched
+        draft.nodes, draft.last_uses = order, tuple(reversed(last_uses))

@@ -1,0 +1,114 @@
+"""When each value would be needed if everything were kept, and what it would cost to have it some other way."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from wholebatch._exact.plan.footprint import Footprint
+from wholebatch._exact.plan.outline import Limits, Node, Outline
+from wholebatch._exact.plan.stages import Stages
+
+
+class Machine(NamedTuple):
+    """Only the ratios matter."""
+
+    flops: float  # a second
+    memory: float  # bytes a second
+    call: float  # seconds for each operator on each micro-batch
+
+
+_CPU = Machine(1e11, 1e10, 1e-4)  # two cores of a Xeon, measured
+_GPU = Machine(5e13, 1e12, 2e-5)  # an RTX 4090 or an A100, by published throughputs
+_SPILL = {"host": 2e10, "disk": 1e9}  # bytes a second: PCIe 4, and an SSD
+_NEAR = 8  # operators, from a value back to a smaller one that is worth keeping in its place
+
+
+class Timeline:
+    """Time is counted in goals. Those from `pause` on are only forecast."""
+
+    def __init__(self, outline: Outline, real: int, limits: Limits) -> None:
+        self.stages = stages = Stages(outline, recuts=False, later=real)
+        self.nodes, self.slots, self.limits = *outline, limits
+        self.footprint = Footprint(stages, limits.gradients)
+        self.pause = sum(goal.ends[0] < real for goal in stages.goals)
+        self.machine = machine = _GPU if limits.accelerator else _CPU
+        self.seconds = [self._seconds(node, node.cost.flops) for node in self.nodes]
+        self.again = [self._seconds(node, node.cost.flops_again) for node in self.nodes]
+        # A step too small to keep the device busy is planned as a larger one of its shape would be.
+        self.call = min(machine.call, sum(self.seconds) / max(len(self.nodes), 1) / 48)
+        self.bus = _SPILL[limits.spill or "host"]
+        self.readers: list[list[int]] = [[] for _ in self.slots]
+        for index, values in enumerate(stages.splits):
+            for value in values:
+                self.readers[value].append(index)
+        self.size = len(self.nodes) + sum(map(len, stages.splits))  # which planning takes time in proportion to
+        self.needs: dict[int, list[int]] = defaultdict(list)
+        self.born: dict[int, int] = {}  # when each node first runs
+        self.waits: set[int] = set()  # values that wait for something that is not forecast
+        self._keep_everything()
+        self._sources: dict[bool, dict[int, list[int]]] = {}
+        self.reach = self._reach()
+
+    def _seconds(self, node: Node, flops: int) -> float:
+        return max(flops / self.machine.flops, node.cost.traffic / self.machine.memory)
+
+    def _keep_everything(self) -> None:
+        stages, needs, born = self.stages, self.needs, self.born
+        present = {value for value, slot in enumerate(self.slots) if slot.held or slot.spilled}
+        for now, goal in enumerate(stages.goals):
+            waiting = list(goal.ends)
+            born.update(dict.fromkeys(waiting, now))
+            while waiting:
+                for value in stages.splits[waiting.pop()]:
+                    if value in present or stages.maker[value] in born:
+                        if now not in needs[value][-1:]:
+                            needs[value].append(now)
+                    else:
+                        born[stages.maker[value]] = now
+                        waiting.append(stages.maker[value])
+        for value, slot in enumerate(self.slots):
+            if slot.split and slot.outlives and max(needs[value], default=-1) < self.pause:
+                needs[value].append(self.pause)
+                self.waits.add(value)
+
+    def with_sources(self, *, far: bool) -> dict[int, list[int]]:
+        """`needs`, and for a value that something larger follows from, the needs of that too.
+
+        DenseNet's joined features follow cheaply from each one. With `far`, a wide gradient follows from the narrow one
+        before it, through a convolution. That pays only in the least room.
+        """
+        if far in self._sources:
+            return self._sources[far]
+        stages, needs, sizes = self.stages, self.needs, self.footprint.sizes
+        serves: dict[int, list[int]] = defaultdict(list)
+        for value in [value for value, times in needs.items() if times and value in stages.maker]:
+            maker = stages.maker[value]
+            last, seen = needs[value][-1], set[int]()
+            waiting = [(maker, _NEAR)] if far or not self.nodes[maker].backward else []
+            while waiting:
+                index, steps = waiting.pop()
+                steps -= 1 if self.nodes[index].cheap else _NEAR // 2 + 1 if far else _NEAR + 1
+                for source in set(stages.splits[index]) - seen if steps >= 0 else ():
+                    seen.add(source)
+                    if max(needs[source], default=-1) < last:
+                        serves[source].append(value)
+                        waiting += [(stages.maker[source], steps)] if source in stages.maker else ()
+        found = self._sources[far] = defaultdict(list, needs)
+        for source, served in serves.items():
+            # Gradients are needed one after another, so only the largest counts.
+            together = max if self.nodes[stages.maker[served[-1]]].backward else sum
+            if together(sizes[value] for value in served) > sizes[source]:
+                found[source] = sorted({*needs[source], *(time for value in served for time in needs[value])})
+        return found
+
+    def _reach(self) -> list[int]:
+        """For each value, the last time at which it is needed, or anything is that follows from it in the same pass."""
+        reach = [max(self.needs[value], default=-1) for value in range(len(self.slots))]
+        for index in reversed(range(len(self.nodes))):
+            node = self.nodes[index]
+            latest = max((reach[value] for value in node.outputs if self.slots[value].split), default=-1)
+            for value in self.stages.splits[index]:
+                if value in self.stages.maker and self.nodes[self.stages.maker[value]].backward == node.backward:
+                    reach[value] = max(reach[value], latest)
+        return reach
