@@ -6,9 +6,8 @@ import tempfile
 import torch
 from torch import nn
 
-from exact_memory import isolated
 from steps import stepper
-from timing import interleaved, table
+from timing import interleaved, isolated, table
 from wholebatch._cli.memory import PeakMemory
 
 # Batch, micro-batch and depth.

@@ -12,11 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import wholebatch as wb
 from timing import table
-from wholebatch._exact.plan.sweeps import plan
-from wholebatch._exact.run import flush
+from wholebatch._exact.plan import budgeted
+from wholebatch._exact.rehearsal import Rehearsal
 from wholebatch._exact.trace import tape, updates
 
-ROUNDS = 9
+ROUNDS = 5
 
 
 def timed(function, spent, key):
@@ -31,16 +31,24 @@ def timed(function, spent, key):
 
 
 def one_step(model, x):
-    """Milliseconds of recording and of planning."""
+    """Milliseconds of recording."""
     spent = Counter()
-    model.zero_grad(), plan.cache_clear()
+    model.zero_grad()
     with (
         mock.patch.object(tape, "compute", timed(tape.compute, spent, "running")),
         mock.patch.object(updates, "make", timed(updates.make, spent, "running")),
-        mock.patch.object(flush, "plan", timed(plan, spent, "planning")),
     ):
         timed(lambda: wb.Exact(model, 2)(x).sum().backward(), spent, "all")()
-    return 1e3 * (spent["all"] - spent["running"]), 1e3 * spent["planning"]
+    return 1e3 * (spent["all"] - spent["running"])
+
+
+def planning(model, shape, device):
+    """Seconds, for forward and backward together at an eighth of the memory, and to find the least budget."""
+    spent, step = Counter(), Rehearsal(model.to(device), shape)
+    budgeted.plan.cache_clear()
+    timed(step.within, spent, "plan")(step.unsplit_bytes // 8)
+    timed(step.least_bytes, spent, "least")()
+    return spent["plan"], spent["least"]
 
 
 def floor(model, x):
@@ -56,7 +64,10 @@ def floor(model, x):
 
 
 def chain(depth):
-    return nn.Sequential(*(part for _ in range(depth) for part in (nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.ReLU())))
+    return nn.Sequential(
+        *(part for _ in range(depth) for part in (nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.ReLU())),
+        nn.AdaptiveAvgPool2d(1),
+    )
 
 
 def report(device):
@@ -64,7 +75,10 @@ def report(device):
     x, rows = torch.randn(4, 3, 32, 32, device=device), []
     for name, model in models.items():
         one_step(model.to(device), x)
-        rounds = [(*one_step(model, x), floor(model, x)) for _ in range(ROUNDS)]
-        recording, planning, least = map(statistics.median, zip(*rounds, strict=True))
-        rows.append([name, f"{recording:,.0f}", f"{least:,.0f}", f"{recording / least:.1f}", f"{planning:,.1f}"])
-    return table(["model", "recording, ms", "floor, ms", "times the floor", "planning, ms"], rows)
+        rounds = [(one_step(model, x), floor(model, x)) for _ in range(ROUNDS)]
+        recording, least = map(statistics.median, zip(*rounds, strict=True))
+        seconds = planning(model, (64, 3, 224, 224), device)
+        rows.append(
+            [name, f"{recording:,.0f}", f"{least:,.0f}", f"{recording / least:.1f}", *(f"{s:.2f}" for s in seconds)]
+        )
+    return table(["model", "recording, ms", "floor, ms", "times the floor", "a plan, s", "the least budget, s"], rows)

@@ -1,6 +1,5 @@
 """The ways of taking one training step that the benchmarks compare."""
 
-import copy
 from contextlib import nullcontext
 
 import torchvision
@@ -9,11 +8,10 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_ac
 import wholebatch as wb
 
 
-def stepper(model, x, method, microbatch=4, spill=None):
-    """A function that runs forward and backward on a copy of `model`."""
-    model = copy.deepcopy(model)
+def stepper(model, x, method, microbatch=4, spill=None, memory=None):
+    """A function that runs forward and backward on `model`, which it may change."""
     if method == "Exact":
-        model = wb.Exact(model, microbatch, spill=spill)
+        model = wb.Exact(model, microbatch, memory=memory, spill=spill)
     elif method == "accumulate":
         wb.convert(model)
     elif method == "every block checkpointed":

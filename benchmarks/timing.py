@@ -1,7 +1,11 @@
 """Side-by-side timing, and tables of the results."""
 
+import multiprocessing
+import os
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import torch
 
@@ -30,9 +34,18 @@ def interleaved(runs, device, rounds=15, calls=None):
     return times
 
 
+def isolated(function, *args, environment=None):
+    """Calls `function` in a new process, with the allocator at its defaults but for `environment`."""
+    defaults = {key: value for key, value in os.environ.items() if not key.startswith("MALLOC_")}
+    spawn = multiprocessing.get_context("spawn")
+    with mock.patch.dict(os.environ, defaults | (environment or {}), clear=True), ProcessPoolExecutor(1, spawn) as pool:
+        return pool.submit(function, *args).result()
+
+
 def speed(times, name, baseline):
     """The quartiles of `name`'s speed as a multiple of `baseline`'s, taken round by round."""
-    return statistics.quantiles([b / t for t, b in zip(times[name], times[baseline], strict=True)], n=4)
+    ratios = [b / t for t, b in zip(times[name], times[baseline], strict=True)]
+    return statistics.quantiles(ratios, n=4, method="exclusive" if len(ratios) > 4 else "inclusive")
 
 
 def with_spread(quartiles):

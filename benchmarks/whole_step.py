@@ -1,5 +1,6 @@
 """A whole step under `accumulate`, against the same loop on stock BatchNorm."""
 
+import copy
 import statistics
 
 import torch
@@ -14,7 +15,9 @@ def report(device):
     for name in ("resnet50", "mobilenet_v3_large"):
         model = torchvision.models.get_model(name).to(device)
         times = interleaved(
-            {method: stepper(model, x, method) for method in ("plain accumulation", "accumulate")}, device, rounds=9
+            {method: stepper(copy.deepcopy(model), x, method) for method in ("plain accumulation", "accumulate")},
+            device,
+            rounds=9,
         )
         stock = f"{statistics.median(times['plain accumulation']):.2f}"
         rows.append([name, stock, with_spread(speed(times, "accumulate", "plain accumulation"))])
