@@ -228,6 +228,22 @@ def test_ranks_that_differ_in_batch_microbatch_and_what_their_loss_reads(rank, d
                 optimizer.step(), optimizer.zero_grad()
 
 
+@pytest.mark.parametrize("budgets", [(0.3, 0.6), (0.3, "auto"), ("auto", "auto")], ids=str)
+@on_ranks(2)
+def test_ranks_that_differ_in_budget(rank, device, budgets):
+    from support.networks import Residual, images
+
+    model, oracle = pair(Residual(), device=device, sync="full")
+    ddp, x = DistributedDataParallel(model), images(device, 8).double()
+    for _ in range(3):
+        with wb.exact(ddp, memory=budgets[rank]):
+            (loss(ddp(x.split(20)[rank])) * 2).backward()
+        loss(oracle(x)).backward()
+        same_gradients(model, oracle)
+        same_buffers(model, oracle)
+        assert (wb.explain(ddp).flops_ratio == 1) == (budgets[rank] == "auto")
+
+
 @on_ranks(2)
 def test_exact_synchronises_a_stock_sync_batch_norm(rank):
     oracle = randomised(network()).double()

@@ -104,6 +104,52 @@ def test_the_budget_holds_and_explain_says_what_was_held(device, name, share, vi
     assert share < 0.3 or not report.spilled_bytes
 
 
+class Preprocessing(Chain):
+    def forward(self, images):
+        return super().forward(F.interpolate(images, scale_factor=2).repeat(1, 8, 1, 1).flip(0))
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.stem, self.rnn = Chain(3, pool=False), kind(8, 16, batch_first=True)
+
+    def forward(self, x):
+        return self.rnn(self.stem(x).flatten(2).mT[:, ::16])[0][:, -1]
+
+
+def with_dense_targets(model, x):
+    targets = torch.ones(32, 8, 32, 32).cumsum(0)
+    F.mse_loss(model(x), targets).backward()
+
+
+def backward_twice(model, x):
+    loss = model(x).sum()
+    loss.backward(retain_graph=True), loss.backward()
+
+
+@pytest.mark.parametrize(
+    ("make", "step"),
+    [
+        (lambda: Preprocessing(inputs=8), lambda model, x: a_step(model, model, x[..., ::2, ::2])),
+        (lambda: Chain(pool=False), with_dense_targets),
+        (lambda: Recurrent(nn.LSTM), lambda model, x: a_step(model, model, x)),
+        (lambda: Recurrent(nn.GRU), lambda model, x: a_step(model, model, x)),
+        (Chain, backward_twice),
+    ],
+    ids=["preprocessing", "targets", "LSTM", "GRU", "retain_graph"],
+)
+def test_the_budget_counts_whatever_else_a_step_makes(make, step):
+    model, x = make(), images()
+    with metered(x.device) as unsplit:
+        step(model, x)
+    for _ in range(2):
+        model.zero_grad()
+        with metered(x.device) as meter, wb.exact(model, memory=int(0.4 * unsplit.peak)):
+            step(model, x)
+        assert meter.peak - sum(p.nbytes for p in model.parameters()) <= 0.4 * unsplit.peak
+
+
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(("share", "microbatch"), [(0.6, None), (0.3, None), (0.3, 3)])
 @pytest.mark.parametrize("name", NETWORKS)

@@ -133,3 +133,16 @@ def test_boxes_may_differ_in_number(watched):
         model(images(), torch.rand(count, 4)).backward()
         counts.append(len(watched))
     assert counts[0] > 0 == counts[1] == counts[2]
+
+
+@pytest.mark.parametrize("given", [lambda scale: float(scale), lambda scale: {"scale": scale}, lambda scale: [scale]])
+def test_a_setting_that_enlarges_the_step_is_noticed(given):
+    class Scaling(Chain):
+        def forward(self, x, setting):
+            scale = setting if isinstance(setting, float) else setting["scale" if isinstance(setting, dict) else 0]
+            return super().forward(nn.functional.interpolate(x, scale_factor=scale))
+
+    model = wb.Exact(Scaling(), memory="8MiB")
+    for scale in (1, 1, 4):
+        model(images(size=8), given(scale)).sum().backward()
+    assert wb.explain(model).peak_bytes <= 8 * 2**20 < wb.explain(model).unsplit_bytes

@@ -134,6 +134,19 @@ def test_a_nan_stays_in_its_channel(shape):
 
 
 @pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("bounds", [(0, torch.inf), (0, 6), (-1, 1)], ids=str)
+def test_fusing_the_addition_and_the_activation_changes_no_bit(dtype, bounds):
+    for x in (x for shape in SHAPES for x in layouts(torch.randn(shape).to(dtype))):
+        arguments = x, native.moments(x), torch.randn(x.shape[1]) * 4, torch.randn(x.shape[1]), 1e-5
+        x[(0,) * x.dim()] = torch.nan
+        y, residual = native.normalise(*arguments), torch.randn_like(x) if dtype is torch.float32 else None
+        expected = (y if residual is None else y + residual).clamp(*bounds)
+        found = native.normalise(*arguments, residual, bounds)
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.usefixtures("instruction_set")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_tensors_large_enough_to_be_written_around_the_cache(dtype):
     torch.set_num_threads(2)

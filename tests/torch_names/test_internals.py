@@ -124,6 +124,22 @@ def test_fake_tensors_are_recognised():
             assert not internals.is_fake(torch.ones(2))
 
 
+def test_a_modules_call_can_be_swapped_and_put_back():
+    module, x = torch.nn.ReLU(), -torch.ones(())
+    assert internals.swap_call(module, torch.abs) is None
+    assert (module(x), internals.plain_call(module)(x), internals.swapped_call(module)) == (1, 0, torch.abs)
+    assert internals.swap_call(module, None) is torch.abs
+    assert module(x) == 0
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_flattening_copies(count):
+    tensors = [torch.ones(2, 2) for _ in range(count)]
+    joined = internals.flatten_all(tensors)
+    tensors[0].zero_()
+    assert joined.tolist() == [1] * 4 * count
+
+
 def test_a_missing_name_says_which_version_is_needed():
     program = "import torch; del torch._C._current_graph_task_id; import wholebatch"
     assert "needs PyTorch 2." in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr

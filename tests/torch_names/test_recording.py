@@ -101,3 +101,22 @@ def test_priority_decides_when_a_gradient_is_written_and_the_end_comes_after():
     y.register_hook(lambda _: order.append(nodes.will_run(first.grad_fn)))
     y.backward()
     assert order == [True, "sin", True, "end"]
+
+
+def test_a_backward_pass_says_whether_it_keeps_its_graph():
+    y, answers = torch.ones((), requires_grad=True).sin(), []
+    y.register_hook(lambda _: answers.append(nodes.keeps_graph()))
+    y.backward(retain_graph=True), y.backward()
+    assert answers == [True, False]
+
+
+def test_the_address_to_read_is_the_tensors():
+    x = torch.ones(4)[1:]
+    assert storage.address_to_read(x) == x.data_ptr()
+
+
+def test_onednn_convolves_float32_and_not_float64():
+    options = [[1, 1], [0, 0], [1, 1], False, [0, 0], 1]
+    weights = [torch.empty(8, 8, 3, 3, dtype=dtype) for dtype in (torch.float32, torch.float64)]
+    found = [dispatch.convolves_by_onednn((4, 8, 32, 32), weight, options) for weight in weights]
+    assert found == [torch.backends.mkldnn.is_available(), False]

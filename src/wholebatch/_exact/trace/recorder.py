@@ -103,7 +103,9 @@ class Recorder(dispatch.Mode):
         marks = [mark for mark in map(mark_of, tensors) if mark is not None]
         in_backward = nodes.task() != self._task
         ledger = self.scope.ledger
-        if in_backward and ((ours := marks or self.tape.deferring or ledger.awaits_backward) or self.scope.synchronised):
+        if in_backward and (
+            (ours := marks or self.tape.deferring or ledger.awaits_backward) or self.scope.synchronised
+        ):
             self._join_backward(bool(ours))
         if operator.is_view:
             return self._view(operator, args, kwargs, marks)
