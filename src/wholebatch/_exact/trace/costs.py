@@ -108,7 +108,7 @@ def _recurrent_weights(arguments: Mapping[str, Any]) -> list[Tensor]:
 
 
 def reserve_of(arguments: Mapping[str, Any]) -> int:
-    """What a fused recurrent kernel keeps for its backward. cuDNN takes all layers at once, and is taken to be alike."""
+    """What a fused recurrent kernel keeps for its backward. cuDNN takes all layers at once, and is assumed alike."""
     hidden, width = arguments["hidden_size"], arguments["input"].shape[-1]
     layers = len(arguments["hx"]) if "hx" in arguments else 1
     return int(4 * _time_steps(arguments) * layers * (9 * hidden + 7 * max(hidden, width)))
