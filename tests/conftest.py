@@ -6,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import wholebatch as wb
+from support import emulator
 from support.pool import Pool
 
 pytest.register_assert_rewrite("support.oracle")
@@ -14,6 +15,8 @@ pytest.register_assert_rewrite("support.oracle")
 _SETTINGS = tempfile.TemporaryDirectory()
 os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=_SETTINGS.name)
 os.environ.update(LIGHTLY_DID_VERSION_CHECK="True", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -27,8 +30,6 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("--emulate-cuda"):
-        from support import emulator
-
         emulator.install()
 
 
@@ -38,8 +39,8 @@ def pytest_runtest_setup(item):
         pytest.skip("no GPU")
     if item.get_closest_marker("emulated") and not emulated:
         pytest.skip("needs --emulate-cuda")
-    if emulated and item.get_closest_marker("cuda") and "pool" in item.fixturenames:
-        pytest.skip("the emulated device cannot talk to other ranks")
+    if emulated and item.get_closest_marker("cuda") and (mark := item.get_closest_marker("not_emulated")):
+        pytest.skip(mark.args[0])
 
 
 @pytest.hookimpl(wrapper=True)
@@ -59,11 +60,13 @@ def _fresh_state():
     yield
     torch.set_num_threads(threads)
     wb.set_backend("auto")
+    faults, emulator.streams.faults[:] = set(emulator.streams.faults), []
+    assert not faults
 
 
 @pytest.fixture(scope="session")
 def pool():
-    ranks = Pool()
+    ranks = Pool(emulator.is_installed())
     yield ranks
     ranks.close()
 

@@ -15,14 +15,14 @@ ROOT = Path(__file__).parent.parent
 MUTATIONS = {
     "the merge rule": (
         "_kernels/moments.py",
-        ".addcmul_(counts, (means - mean).square_())",
-        "",
+        "torch.addcmul(variances, apart, apart)",
+        "variances",
         "batchnorm/test_window.py",
     ),
     "the Bessel correction": (
         "_kernels/moments.py",
-        "((count - 1).clamp(min=1))",
-        "(count.clamp(min=1))",
+        "torch.rsub(count, 1 - torch.finfo(dtype).eps / 2)",
+        "-count.clamp(min=1)",
         "batchnorm/test_window.py",
     ),
     "the replay flag": ("_batchnorm/tracker.py", " or internals.is_replaying()", "", "batchnorm/test_checkpointing.py"),
@@ -47,7 +47,7 @@ MUTATIONS = {
     ),
     "the snapshot of a real tensor": (
         "_exact/trace/deferral.py",
-        "storage.snapshot(tensor)",
+        "tape.snapshots.take(tensor, options, backward)",
         "tensor",
         "exact/test_cases.py",
     ),

@@ -8,8 +8,9 @@ from wholebatch._batchnorm.pause import paused
 from wholebatch._batchnorm.window import accumulate
 from wholebatch._errors import WholebatchError
 from wholebatch._exact.block import exact, explain
+from wholebatch._exact.ledger import empty_cache
 from wholebatch._exact.wrapper import Exact
-from wholebatch._kernels import get_backend, set_backend
+from wholebatch._kernels.backends import get_backend, set_backend
 from wholebatch._tools.audit import audit
 from wholebatch._tools.recalibrate import recalibrate
 
@@ -25,6 +26,7 @@ __all__ = [
     "audit",
     "compat",
     "convert",
+    "empty_cache",
     "exact",
     "explain",
     "get_backend",

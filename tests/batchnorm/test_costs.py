@@ -8,7 +8,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import wholebatch as wb
+from support.launches import launches, never_waiting
 from support.oracle import READS, network, operators, step
+from support.pool import on_ranks
 
 
 @pytest.fixture(autouse=True)
@@ -23,11 +25,21 @@ def test_a_forward_in_a_window_makes_no_extra_pass():
     assert found == {"new_zeros": 1, "fill_": 1, "batch_norm": 1}
 
 
-def test_a_forward_that_updates():
-    layer, x = wb.BatchNorm2d(4), torch.randn(2, 4, 3, 3)
-    found = operators(lambda: layer(x))
-    assert found["batch_norm"] == 1
-    assert found.total() <= 14
+def test_a_layer_that_updates_takes_12_launches():
+    layer, x = wb.BatchNorm2d(4), torch.randn(2, 4, 3, 3, requires_grad=True)
+    found = launches(lambda: torch.autograd.grad(layer(x), (x, *layer.parameters()), x.detach()))
+    assert found["batch_norm"] == found["native_batch_norm_backward"] == 1
+    assert found.total() <= 12
+
+
+@on_ranks(2)
+def test_a_synchronised_layer_takes_40(rank):
+    wb.set_backend("portable")
+    layer, x = wb.BatchNorm2d(4, sync="full"), torch.randn(2, 4, 3, 3, requires_grad=True)
+    found = launches(lambda: torch.autograd.grad(layer(x), (x, *layer.parameters()), x.detach()))
+    assert found["collective"] == 2
+    assert found.total() <= 40
+    assert not READS & found.keys()
 
 
 @pytest.mark.parametrize("momentum", [0.1, None])
@@ -72,13 +84,10 @@ def test_the_bookkeeping_runs_on_a_device_that_holds_no_values(momentum):
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_a_gpu_is_never_waited_for():
     model, x = wb.convert(network(momentum=None)).cuda(), torch.randn(3, 3, 2, 2).cuda()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with never_waiting():
         step(model, x)
         with wb.accumulate(model):
             step(model, x), step(model, x)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert model[1].num_batches_tracked == 2
 
 

@@ -84,6 +84,7 @@ def test_join_works_or_is_refused(rank, sync, throw, words):
 
 @pytest.mark.parametrize("mixed", [False, True])
 @pytest.mark.parametrize("sync", ["running", "full"])
+@pytest.mark.not_emulated("FSDP resizes storages, which takes CUDA's own allocator")
 @on_ranks(2)
 def test_fsdp2(rank, device, sync, mixed):
     stock = nn.Sequential(nn.BatchNorm2d(3), nn.Tanh(), nn.BatchNorm2d(3))
@@ -256,6 +257,7 @@ def test_exact_synchronises_a_stock_sync_batch_norm(rank):
     assert type(model[1]) is nn.SyncBatchNorm
 
 
+@pytest.mark.not_emulated("FSDP resizes storages, which takes CUDA's own allocator")
 @on_ranks(2)
 def test_fsdp_is_refused_inside_exact_and_works_before_it(rank):
     mesh, x = init_device_mesh("cpu", (2,)), torch.randn(6, 3, 2, 2).double().requires_grad_()
@@ -270,6 +272,7 @@ def test_fsdp_is_refused_inside_exact_and_works_before_it(rank):
     close(front.weight.grad.full_tensor(), oracle[0].weight.grad)
 
 
+@pytest.mark.not_emulated("FSDP resizes storages, which takes CUDA's own allocator")
 @on_ranks(2)
 def test_fsdp_around_a_model_with_a_wrapped_part(rank):
     oracle, x = nn.Sequential(network(), nn.Tanh()).double(), torch.randn(6, 3, 2, 2).double()

@@ -15,7 +15,7 @@ from torch import nn
 import wholebatch as wb
 from exact.test_steps import GRAPHS, Net, batch, check, residual, twins
 from support.oracle import loss, snapshot, step, unchanged
-from wholebatch._exact.run.spill import File
+from wholebatch._exact.spill.disk import File
 from wholebatch._exact.trace import passes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -61,7 +61,7 @@ def test_only_what_later_stages_need_is_spilled(graph, values, tmp_path):
 
 def test_the_file_shrinks_in_backward_and_stays_small_without_gradients(tmp_path, monkeypatch):
     sizes, put = [], File.put
-    monkeypatch.setattr(File, "put", lambda *args: (put(*args), sizes.append(files(tmp_path)[0].st_size / VALUE))[0])
+    monkeypatch.setattr(File, "put", lambda *args: (put(*args), sizes.append(args[0].size / VALUE))[0])
     exact, _ = twins(
         nn.Sequential(*(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)) for _ in range(10))), spill=tmp_path
     )
@@ -129,7 +129,7 @@ def test_an_interruption_frees_the_file_at_once(tmp_path, monkeypatch):
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(1, 24)), max_size=40))
 def test_the_file_returns_what_was_put_in(tmp_path, actions):
     def returns(waiting, tensor):
-        waiting.copy_to(found := torch.empty_like(tensor)[None], len(tensor), 0)
+        waiting.copy_to(found := torch.empty_like(tensor)[None], len(tensor), 0).wait()
         return torch.equal(found[0], tensor)
 
     file, held = File(str(tmp_path)), {}
@@ -142,4 +142,5 @@ def test_the_file_returns_what_was_put_in(tmp_path, actions):
     assert all(returns(waiting, tensor) for waiting, tensor in held.values())
     held.clear()
     file.tidy()
+    file.worker.submit(lambda _: None).result()
     assert files(tmp_path)[0].st_size == 0

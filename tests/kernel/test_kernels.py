@@ -65,9 +65,12 @@ def check_passes(passes, x):
     for actual, wanted in zip(sums, (sum_dy, sum_dy_xhat), strict=True):
         close(actual, wanted, scale=sum_dy.abs().max().item())
     close(passes.input_gradient(dy, x, found, weight, *sums, 1e-5), dx)
-    if passes is native:
-        close(native.forward(x, weight, bias, 1e-5)[0], y)
-        close(native.backward(dy.contiguous(), x, found, weight, 1e-5)[0], dx)
+    if passes is not portable:
+        close(passes.forward(x, weight, bias, 1e-5)[0], y)
+        fused = passes.backward(dy.contiguous(), x, found, weight, 1e-5)
+        close(fused[0], dx)
+        for actual, wanted in zip(fused[1:], (sum_dy, sum_dy_xhat), strict=True):
+            close(actual, wanted, scale=sum_dy.abs().max().item())
 
 
 @pytest.mark.usefixtures("instruction_set")
@@ -212,6 +215,7 @@ before = set(sys.modules)
 sys.modules["wholebatch._kernels._cpu"] = None
 import wholebatch as wb
 added = {name.partition(".")[0] for name in set(sys.modules) - before}
+assert "triton" not in sys.modules
 assert added - set(sys.stdlib_module_names) == {"wholebatch"}, added
 wb.BatchNorm1d(3)(torch.randn(4, 3)).sum().backward()
 print(wb.get_backend())

@@ -13,7 +13,7 @@ from support import emulator
 def metered(device):
     """Afterwards, `peak` has the most bytes that were added. On the CPU that includes the kernels' own workspace."""
     if device.type == "cuda":
-        if torch.cuda.default_generators != (emulator._generator,):
+        if not emulator.is_installed():
             pytest.skip("a real GPU adds cuDNN's workspace, and does not count the bytes on its bus")
         with emulator.metered() as meter:
             yield meter

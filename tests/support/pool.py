@@ -18,16 +18,19 @@ import torch
 import torch.distributed as dist
 
 import wholebatch as wb
+from support import emulator
 
 
-def _serve(rank, connection):
+def _serve(rank, connection, emulated):
+    if emulated:
+        emulator.install()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     while job := connection.recv():
         module, name, options, world, path, timeout = job
         cuda = options.get("device", torch.device("cpu")).type == "cuda"
-        if cuda:
+        if cuda and not emulated:
             torch.cuda.set_device(rank % torch.cuda.device_count())
         backend = "nccl" if cuda and torch.cuda.device_count() >= world else "gloo"
         try:
@@ -48,8 +51,8 @@ def _serve(rank, connection):
 
 
 class Pool:
-    def __init__(self):
-        self.workers = {}
+    def __init__(self, emulated):
+        self.workers, self.emulated = {}, emulated
         self.folder = tempfile.TemporaryDirectory()
         self.jobs = itertools.count()
 
@@ -57,7 +60,7 @@ class Pool:
         if rank not in self.workers:
             context = multiprocessing.get_context("spawn")
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, theirs), daemon=True)
+            process = context.Process(target=_serve, args=(rank, theirs, self.emulated), daemon=True)
             process.start()
             theirs.close()
             self.workers[rank] = process, ours

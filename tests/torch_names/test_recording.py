@@ -48,15 +48,22 @@ def test_a_tensor_that_only_autograd_holds_is_told_from_one_that_python_does():
 @pytest.mark.parametrize("prepare", [torch.clone, torch.Tensor.share_memory_, lambda x: x[:1].expand(4)])
 def test_a_snapshot_survives_a_write_through_data(prepare):
     x = prepare(torch.ones(4))
-    copy = storage.snapshot(x)
+    copy = storage.copy(x) if (lazy := storage.lazy_copy(x)) is None else lazy
     x.data[:1].zero_()
     assert copy.tolist() == [1] * 4
 
 
 def test_a_snapshot_shares_memory_until_then():
     x = torch.ones(4)
-    copy = storage.snapshot(x)
+    copy = storage.lazy_copy(x)
     assert torch._C._data_address(copy) == torch._C._data_address(x)
+
+
+def test_an_alias_stays_with_the_memory():
+    x = torch.nn.Parameter(torch.ones(4))
+    alias, x.data = storage.alias(x), torch.zeros(4)
+    assert alias.tolist() == [1] * 4
+    assert not alias.requires_grad
 
 
 def test_schemas():

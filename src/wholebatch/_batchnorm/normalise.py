@@ -17,12 +17,13 @@ from wholebatch._batchnorm.tracker import Tracker, find
 from wholebatch._distributed import ranks
 from wholebatch._distributed.lockstep import Purpose
 from wholebatch._errors import BadValue, WholebatchError, name
-from wholebatch._kernels import native, portable
+from wholebatch._kernels import backends, portable
 from wholebatch._kernels.moments import count_of, widest, working_dtype
 from wholebatch._kernels.portable import per_channel
 from wholebatch._torch import internals
 
 Sums = tuple[Tensor, Tensor]
+_NEXT_TO_NONE = 2.0**-60  # the count of an empty batch. It weighs nothing in a merge, and the passes can divide by it
 
 
 def batch_norm(
@@ -38,7 +39,7 @@ def batch_norm(
         result = _BatchNorm.apply(kernels.dense(x), weight, bias, eps, tracker.handle, mask)
     elif count_of(x) == 1:
         raise one_value(tracker.path, x.shape)
-    elif not compiling and kernels.use_native(x, weight, bias) and not internals.is_transforming():
+    elif not compiling and backends.kernels_for(x, weight, bias) and not internals.is_transforming():
         result = _BatchNorm.apply(x, weight, bias, eps, None, None)
     else:
         result = portable.batch_norm(x, weight, bias, eps)
@@ -75,9 +76,10 @@ def pooling_moments(tracker: Tracker, shape: Sequence[int], masked: bool) -> Cal
         ranks.refuse_join(tracker.path)
 
     def pool(moments: Tensor) -> Tensor:
-        moments = moments.to(widest(moments.device)).contiguous()
         if collective:
             moments = ranks.merge_across(collective[0], moments, collective[1])
+        else:
+            moments = moments.to(widest(moments.device)).contiguous()
         if masked or math.prod(shape) < 2 * shape[1]:  # otherwise the total is known to be enough
             where = " over all ranks" * bool(collective) + " outside the padding" * masked
             error = one_value(tracker.path, shape, where)
@@ -85,6 +87,7 @@ def pooling_moments(tracker: Tracker, shape: Sequence[int], masked: bool) -> Cal
                 internals.assert_on_device(moments[0, 0] != 1, str(error))
             elif moments[0, :1].tolist() == [1]:
                 raise error
+            moments[0].clamp_(min=_NEXT_TO_NONE)
         return moments
 
     return pool
@@ -110,28 +113,34 @@ def _like(x: Tensor, result: Tensor) -> Tensor:
 
 def _forward(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, handle: Tensor | None, mask: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    if handle is None:
-        return native.forward(x, weight, bias, eps)
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, the moments, and those again in the form that backward can use most cheaply."""
+    if handle is None and (fused := backends.kernels_for(x, weight, bias)):
+        y, moments = fused.forward(x, weight, bias, eps)
+        return y, moments, moments
     passes = kernels.passes_for(x, weight, bias)
     with internals.bookkeeping():
-        local = passes.moments(x) if mask is None else portable.masked_moments(x, mask)
-        moments = pooling_moments(tracker_of(handle), x.shape, mask is not None)(local)
-        return _like(x, passes.normalise(x, moments, weight, bias, eps)), moments
+        moments = passes.moments(x) if mask is None else portable.masked_moments(x, mask)
+        if handle is not None:
+            moments = pooling_moments(tracker_of(handle), x.shape, mask is not None)(moments)
+        ready = portable.prepared(moments, eps, working_dtype(x)) if passes is portable else moments
+        return _like(x, passes.normalise(x, ready, weight, bias, eps)), moments, ready
 
 
 def _backward(
     dy: Tensor, x: Tensor, moments: Tensor, weight: Tensor | None, eps: float, needs_dx: bool, handle: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if handle is None and needs_dx:
-        return native.backward(dy, x, moments, weight, eps)
-    passes = kernels.passes_for(x, weight)
+    passes: Any = kernels.passes_for(x, weight, None, moments)
+    if handle is None and needs_dx and passes is not portable:
+        found: tuple[Tensor, Tensor, Tensor] = passes.backward(dy, x, moments, weight, eps)
+        return found
     with internals.bookkeeping():
+        moments = portable.prepared(moments, eps, working_dtype(x)) if passes is portable else moments
         sums = passes.gradient_sums(dy, x, moments, eps)
         pool = None if handle is None else pooling_sums(tracker_of(handle), x.shape[1])
         totals = sums if pool is None else pool(sums)
         dx = _like(x, passes.input_gradient(dy, x, moments, weight, *totals, eps)) if needs_dx else x.new_empty(0)
-    return dx, *sums
+    return dx, sums[0], sums[1]
 
 
 def _fake_forward(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -146,7 +155,7 @@ def _fake_backward(dy: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
 
 _forward_operator = operators.define(
     "forward(Tensor x, Tensor? weight, Tensor? bias, float eps, Tensor? handle, Tensor? mask) -> (Tensor, Tensor)",
-    _forward,
+    lambda *arguments: _forward(*arguments)[:2],
     _fake_forward,
 )
 _backward_operator = operators.define(
@@ -168,7 +177,11 @@ class _BatchNorm(torch.autograd.Function):
         handle: Tensor | None,
         mask: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        y, moments = _forward_operator(x, weight, bias, eps, handle, mask)
+        if operators.are_seen():
+            (y, moments), ctx.ready = _forward_operator(x, weight, bias, eps, handle, mask), None
+        else:
+            y, moments, ready = _forward(x, weight, bias, eps, handle, mask)
+            ctx.ready = None if ready is moments else ready
         ctx.save_for_backward(x, weight, moments, mask)
         ctx.eps, ctx.handle = eps, handle
         if handle is not None and not torch.compiler.is_compiling():
@@ -187,6 +200,7 @@ class _BatchNorm(torch.autograd.Function):
         if not torch.compiler.is_compiling() and (torch.is_grad_enabled() or internals.is_batched(dy)):
             dx, sum_dy, sum_dy_xhat = _differentiable_backward(dy, x, moments, weight, ctx.eps, ctx.handle, mask)
         else:
+            moments = moments if ctx.ready is None else ctx.ready
             dx, sum_dy, sum_dy_xhat = _backward_operator(dy, x, moments, weight, ctx.eps, needs_dx, ctx.handle)
         return (
             dx if needs_dx else None,
@@ -204,7 +218,7 @@ class _AddAcross(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, group: dist.ProcessGroup, purpose: Purpose) -> Tensor:
         ctx.collective = group, purpose
-        return ranks.add_across(group, values, purpose)
+        return ranks.add_across(group, values.clone(memory_format=torch.contiguous_format), purpose)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

@@ -13,6 +13,11 @@ _library = torch.library.Library("wholebatch", "DEF")  # a sixth of `custom_op`'
 _TAGS = (torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides)
 
 
+def are_seen() -> bool:
+    """With nobody to see an operator, the trip through the dispatcher is a cost and nothing more."""
+    return torch.compiler.is_compiling() or is_watched()
+
+
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
     name = _library.define(schema, tags=_TAGS)
     _library.impl(name, run, "CompositeExplicitAutograd")
@@ -20,7 +25,6 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Ca
     operator: Callable[..., Any] = getattr(torch.ops.wholebatch, name).default
 
     def call(*args: Any) -> Any:
-        # With nobody to see it, the trip through the dispatcher is a cost and nothing more.
-        return operator(*args) if torch.compiler.is_compiling() or is_watched() else run(*args)
+        return operator(*args) if are_seen() else run(*args)
 
     return call

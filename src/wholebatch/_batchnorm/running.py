@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from wholebatch._kernels import backends
 from wholebatch._kernels.moments import widest
 from wholebatch._torch.internals import copy_all
 
@@ -22,6 +23,8 @@ class Running(NamedTuple):
 
 def update(layers: Sequence[Running], moments: Tensor) -> None:
     """Makes one update of each layer from its columns of the (3, ΣC) `moments`."""
+    if len(layers) == 1 and (triton := backends.triton_on(moments)) and triton.update(*layers[0], moments):
+        return
     # Layers that share a buffer's memory go in separate rounds, or one's write would undo the other's.
     uses: Counter[tuple[int, Any]] = Counter()
     rounds = defaultdict(list)
@@ -45,16 +48,18 @@ def _update_alike(layers: Sequence[Running], moments: Tensor) -> None:
     widths = [len(layer.mean) for layer in layers]
     buffers = [layer.mean for layer in layers] + [layer.variance for layer in layers]
     old = torch.cat(buffers).view(2, -1)
-    dtype = torch.promote_types(old.dtype, moments.dtype)
+    dtype = torch.promote_types(old.dtype, torch.float32)
     # Which layer each column belongs to. A lone layer needs no such table: its values broadcast.
     owner = None
     if len(layers) > 1:
         owner = torch.repeat_interleave(_send(widths, torch.long, old.device), output_size=sum(widths))
 
     new = torch.lerp(old.to(dtype), moments[1:].to(dtype), _rate(layers, owner, dtype)).to(old.dtype)
-    sound = (new.abs().amax(0) < torch.inf) & (moments[0] > 1)
+    # The count must be above 1. Where a value is not finite, that takes the place of the 1, and no count is above it.
+    largest = torch.linalg.vector_norm(new, torch.inf, None if owner is None else 0)
+    sound = (moments[0, 0] if owner is None else moments[0]) > torch.threshold(largest, torch.finfo(new.dtype).max, 1)
     if owner is None:
-        accepted = keep = sound.all()
+        accepted = keep = sound
     else:
         accepted = owner.new_zeros(len(layers)).index_add_(0, owner, (~sound).long()) == 0
         keep = accepted[owner]
@@ -63,7 +68,8 @@ def _update_alike(layers: Sequence[Running], moments: Tensor) -> None:
 
 
 def _send(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+    # CUDA has staged the bytes by the time that it returns. Apple's GPUs would read them later, once they are freed.
+    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=device.type == "cuda")
 
 
 def _counters(layers: Sequence[Running]) -> list[Tensor]:

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import wholebatch as wb
 from wholebatch._cli.measures import cosine, distance, gradients, statistics
-from wholebatch._kernels import describe_backend
+from wholebatch._kernels.backends import describe_backend
 
 BATCH, WIDTH, HELD_OUT = 32, 16, 450
 

@@ -86,7 +86,7 @@ def _run(group: dist.ProcessGroup, purpose: Purpose, launch: Callable[[], Any], 
 
 def _gather(group: dist.ProcessGroup, rows: Tensor, purpose: Purpose) -> Tensor:
     """Every rank's `rows`, along a new first axis."""
-    mine = rows.to(widest(rows.device)).contiguous()
+    mine = rows.contiguous()
     everyone = mine.new_empty(group.size() * len(mine), mine.shape[1])
     gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name in older PyTorch
     _run(group, purpose, lambda: gather(everyone, mine, group=group, async_op=True), mine)
@@ -95,15 +95,16 @@ def _gather(group: dist.ProcessGroup, rows: Tensor, purpose: Purpose) -> Tensor:
 
 def merge_across(group: dist.ProcessGroup, moments: Tensor, purpose: Purpose) -> Tensor:
     """The moments of all ranks' pieces. Each rank merges the same values in the same order, so all agree exactly."""
+    moments = moments.to(widest(moments.device))  # ranks may be on different back ends
     return merge(_gather(group, moments, purpose).transpose(0, 1))
 
 
 def add_across(group: dist.ProcessGroup, values: Tensor, purpose: Purpose) -> Tensor:
-    if group.size() == 2:  # the same bytes as an all-reduce, in one hop rather than two
-        return _gather(group, values, purpose).sum(0).to(values.dtype)
-    total = values.to(widest(values.device), copy=True, memory_format=torch.contiguous_format)
-    _run(group, purpose, lambda: dist.all_reduce(total, group=group, async_op=True), total)
-    return total.to(values.dtype)
+    """The sum over ranks of contiguous `values`, which it may overwrite."""
+    if group.size() == 2 and values.is_cpu:  # the same bytes as gloo's all-reduce, in one hop rather than two
+        return _gather(group, values, purpose).sum(0)
+    _run(group, purpose, lambda: dist.all_reduce(values, group=group, async_op=True), values)
+    return values
 
 
 def gather_objects(group: dist.ProcessGroup, mine: object, purpose: Purpose) -> dict[int, Any]:

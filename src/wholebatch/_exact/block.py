@@ -13,7 +13,7 @@ from wholebatch._exact import gates, ledger
 from wholebatch._exact.budget import Budget, Memory, parse
 from wholebatch._exact.graph import Options
 from wholebatch._exact.report import Report
-from wholebatch._exact.run.spill import Spill
+from wholebatch._exact.spill import Spill
 from wholebatch._exact.trace import extensions
 from wholebatch._exact.trace.recorder import Recorder, current
 from wholebatch._exact.trace.scope import Scope
@@ -41,7 +41,8 @@ def options_for(model: object, microbatch: Any, memory: object, spill: object) -
         raise BadValue(f"spill must be a directory, or None for host memory, not {spill!r}.")
     budget = parse(memory) if memory is not None else Budget() if microbatch is None else None
     directory = None if spill is None else os.fspath(spill)
-    return Options(None if microbatch is None else int(microbatch), budget, Spill(directory), ledger.ledger_of(model))
+    book = ledger.ledger_of(model)
+    return Options(None if microbatch is None else int(microbatch), budget, Spill(directory, book.arenas), book)
 
 
 def may_fit(options: Options) -> bool:

@@ -40,7 +40,7 @@ def _settings(item: Any) -> Hashable:
         return tuple((key, _settings(part)) for key, part in item.items())
     if isinstance(item, list | tuple) and all(isinstance(part, int | float | None) for part in item):
         return tuple(item)
-    return len(item) if isinstance(item, list | tuple) else type(item)
+    return len(item) if isinstance(item, list | tuple) else id(type(item))
 
 
 def describe(module: nn.Module, method: Hashable, args: Any, kwargs: dict[str, Any]) -> Call:

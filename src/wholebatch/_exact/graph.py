@@ -21,7 +21,7 @@ from wholebatch._exact.plan.outline import Cost
 if TYPE_CHECKING:
     from wholebatch._exact.ledger import Ledger
     from wholebatch._exact.run.pieces import Pieces
-    from wholebatch._exact.run.spill import Spill
+    from wholebatch._exact.spill import Spill
 
 Position = tuple[str, int | None]  # an argument, and an index if it is a list
 

@@ -22,6 +22,7 @@ from wholebatch._exact.allowance import Allowance
 from wholebatch._exact.budget import Budget
 from wholebatch._exact.fits import Fits
 from wholebatch._exact.report import Report, Whole
+from wholebatch._exact.spill.host import Arena
 from wholebatch._exact.tally import Tally, Token
 from wholebatch._torch import internals, storage
 
@@ -49,6 +50,19 @@ def ledger_of(model: nn.Module) -> Ledger:
     return _ledgers.get(key) or _ledgers.setdefault(key, Ledger())
 
 
+def empty_cache() -> None:
+    """Gives back to the system the pinned host memory that models keep to spill to, and any that PyTorch has cached.
+
+    What a step still needs is kept. The next step that spills pins its memory again, which is slow.
+    """
+    for ledger in list(_ledgers.values()):
+        with ledger.lock:
+            for arena in ledger.arenas.values():
+                arena.release()
+    if torch.cuda.is_initialized():
+        internals.empty_host_cache()
+
+
 class _Saved(NamedTuple):
     buffers: list[weakref.ref[Tensor]]
     numbers: Tensor
@@ -63,6 +77,7 @@ class Ledger:
         self.plans: dict[Any, Any] = {}  # the latest for each outline
         self.stored: weakref.WeakKeyDictionary[Value, None] = weakref.WeakKeyDictionary()
         self.standins: list[weakref.ref[Any]] = []
+        self.arenas: dict[torch.device, Arena] = {}
         self.report: Report | None = None
         self.is_open = False  # operators are being counted
         self.device = torch.device("cpu")
@@ -187,12 +202,9 @@ class Ledger:
         if getattr(storage.storage_of(tensor), _BYSTANDER, None) is self._step:
             self.count(tensor, False)
 
-    def count_snapshot(self, source: Tensor, copy: Tensor, backward: bool) -> None:
-        self.adopt(source)
-        if not storage.is_lazy_copy(copy):
-            self.count(copy, False, unsplit=False)
-            self.copied += copy.nbytes * (not backward and copy.is_cpu == (self.device.type == "cpu"))
-        elif (token := getattr(storage.storage_of(source), _TOKEN, None)) is not None:
+    def count_shared(self, source: Tensor, copy: Tensor) -> None:
+        """A lazy copy keeps the memory of `source` counted."""
+        if (token := getattr(storage.storage_of(source), _TOKEN, None)) is not None:
             setattr(storage.storage_of(copy), _TOKEN, token.shared)
 
     def note_unsplit(self, workspace: int) -> None:

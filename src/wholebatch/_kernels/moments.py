@@ -5,15 +5,21 @@ unbiased variance. The last is the centred sum of squares over `count - 1` (zero
 the form that fused kernels give and `running_var` takes. The count is a row so that it never has to reach the host.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from wholebatch._kernels import backends
 
+
+@functools.cache
 def widest(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+    """Apple's GPUs and some of Intel's have no float64."""
+    lacks = device.type == "mps" or (device.type == "xpu" and not torch.xpu.get_device_properties(device).has_fp64)
+    return torch.float32 if lacks else torch.float64
 
 
 def working_dtype(x: Any) -> torch.dtype:
@@ -26,23 +32,26 @@ def count_of(x: Tensor) -> int:
     return x.numel() // x.shape[1]
 
 
-def squares(moments: Tensor | Sequence[Tensor]) -> Tensor:
-    """The sum of squared deviations from the mean."""
-    return (moments[0] - 1).clamp_(min=0).mul_(moments[2])
-
-
-def biased_variance(moments: Tensor) -> Tensor:
-    """The variance that normalises."""
-    return moments[2] * (1 - moments[0].clamp(min=1).reciprocal())
-
-
 def merge(pieces: Tensor) -> Tensor:
-    """The moments of the union of K pieces, given as (3, K, C)."""
-    counts, means, _ = rows = pieces.to(widest(pieces.device)).unbind()
-    count = counts.sum(0)
-    mean = (counts * means).sum(0).div_(count.clamp(min=1))
-    within_and_between = squares(rows).addcmul_(counts, (means - mean).square_())
-    return torch.stack((count, mean, within_and_between.sum(0).div_((count - 1).clamp(min=1))))
+    """The moments of the union of K pieces, given as (3, K, C).
+
+    The squared deviations are those within each piece, (count − 1)·variance, and those between, count·(its mean − the
+    mean)². They are arranged here for the fewest launches, which is why their sum and its divisor are both negated.
+    """
+    if (triton := backends.triton_on(pieces)) is not None:
+        merged: Tensor = triton.merge(pieces)
+        return merged
+    counts, means, variances = pieces.unbind()
+    dtype = widest(pieces.device)
+    merged = pieces.new_empty((3, pieces.shape[2]), dtype=dtype)
+    count, mean, variance = merged.unbind()
+    torch.sum(counts, 0, dtype=dtype, out=count)
+    torch.sum((counts / count.clamp(min=1)).mul_(means), 0, out=mean)
+    apart = means - mean
+    squares = torch.addcmul(variances, counts, torch.addcmul(variances, apart, apart), value=-1).sum(0)
+    # One bit short of 1, so that a single value's 0 is divided by something. No other count is changed by it.
+    torch.div(squares, torch.rsub(count, 1 - torch.finfo(dtype).eps / 2), out=variance)
+    return merged
 
 
 def merge_layers(layers: Sequence[Sequence[Tensor]], widths: Sequence[int], device: torch.device) -> Tensor:

@@ -5,10 +5,11 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from wholebatch._errors import WholebatchError
-from wholebatch._torch.storage import Ordinary, address_to_read
+from wholebatch._kernels.operands import DTYPES, are_dense, is_allocated, layout_of
+from wholebatch._torch.storage import address_to_read
 
 try:
     import wholebatch._kernels._cpu as _cpu
@@ -21,10 +22,7 @@ except ImportError as error:
 
 chosen = 0  # an index into instruction_sets
 
-_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CPU = torch.device("cpu")
-_PLAIN = (Tensor, nn.Parameter)
 _UNBOUNDED = -math.inf, math.inf
 
 
@@ -39,29 +37,13 @@ def _find_thread_pool() -> int:
 thread_pool = _find_thread_pool()
 
 
-def _layout(x: Tensor) -> torch.memory_format | None:
-    if x.is_contiguous():
-        return torch.contiguous_format
-    layout = _CHANNELS_LAST.get(x.dim())
-    return layout if layout is not None and x.is_contiguous(memory_format=layout) else None
-
-
 def takes(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cpu" and dtype in _DTYPES
+    return device.type == "cpu" and dtype in DTYPES
 
 
 def covers(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> bool:
-    return (
-        x.is_cpu
-        and (type(x) in _PLAIN or isinstance(x, Ordinary))
-        and x.dtype in _DTYPES
-        and x.layout == torch.strided
-        and x.numel() > 0
-        and not x.is_neg()
-        and _layout(x) is not None
-        and (weight is None or (type(weight) in _PLAIN and weight.is_cpu and weight.is_contiguous()))
-        and (bias is None or (type(bias) in _PLAIN and bias.is_cpu and bias.is_contiguous()))
-    )
+    on_host = x.is_cpu and (weight is None or weight.is_cpu) and (bias is None or bias.is_cpu)
+    return on_host and are_dense(x, weight, bias)
 
 
 def _pointer(tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype, dense: bool = False) -> int:
@@ -73,8 +55,7 @@ def _pointer(tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype, 
         and tensor.dtype is dtype
         and tensor.shape == shape
         and (dense or tensor.is_contiguous())
-        # Sharding and offloading free a tensor's storage and keep its shape.
-        and tensor.untyped_storage().nbytes() >= tensor.storage_offset() * dtype.itemsize + tensor.nbytes
+        and is_allocated(tensor)
     ):
         return address_to_read(tensor)
     raise WholebatchError(
@@ -97,8 +78,8 @@ def _run(
     bounds: tuple[float, float] | None = None,
 ) -> Any:
     """Computes the moments if they are None or, with `dy`, the sums if they are. Returns output, moments and sums."""
-    shape, dtype, layout, size = x.shape, x.dtype, _layout(x), x.numel()
-    if layout is None or dtype not in _DTYPES or len(shape) < 2 or not size:
+    shape, dtype, layout, size = x.shape, x.dtype, layout_of(x), x.numel()
+    if layout is None or dtype not in DTYPES or len(shape) < 2 or not size:
         raise WholebatchError(f"the native kernel does not cover {dtype}, shape {tuple(shape)}, strides {x.stride()}.")
     c = shape[1]
     n, row, reduce = shape[0] if layout is torch.contiguous_format else size // c, (c,), False
@@ -122,7 +103,7 @@ def _run(
         chosen,
         thread_pool,
         torch.get_num_threads(),
-        _DTYPES[dtype],
+        DTYPES[dtype],
         n,
         c,
         size // c // n,

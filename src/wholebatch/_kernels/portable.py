@@ -1,4 +1,8 @@
-"""The passes in fused ATen operators: any device, and nothing read back to the host."""
+"""The passes in fused ATen operators: any device, and nothing read back to the host.
+
+On a GPU each operator is a launch, however small. So the per-channel arithmetic is kept apart, in `prepared` and
+`coefficients`, for a caller with many micro-batches to do once.
+"""
 
 from contextlib import nullcontext
 
@@ -6,8 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wholebatch._kernels.moments import biased_variance, count_of, widest, working_dtype
+from wholebatch._kernels.moments import count_of, widest, working_dtype
 from wholebatch._torch import internals
+
+_PREPARED_ROWS = 4
 
 
 def per_channel(values: Tensor, x: Tensor) -> Tensor:
@@ -39,11 +45,17 @@ def batch_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 
 
 def moments(x: Tensor) -> Tensor:
-    result, mean, variance = blank_moments(x)
-    if count_of(x) > 1:
-        torch.batch_norm_update_stats(x, mean, variance, 1.0)
-    elif count_of(x) == 1:
-        mean.copy_(x.flatten())
+    if (count := count_of(x)) < 2:
+        result, mean, _ = blank_moments(x)
+        if count:
+            mean.copy_(x.flatten())
+        return result
+    result = x.new_full((3, x.shape[1]), count, dtype=working_dtype(x))
+    _, mean, variance = result.unbind()
+    try:
+        torch.batch_norm_update_stats(x, mean, variance, 1.0)  # which multiplies what they held by 0
+    except NotImplementedError:  # on Apple's GPUs
+        return _by_plain_operators(result, x)
     return corrected(result, x) if may_drift(x, result) else result
 
 
@@ -71,13 +83,41 @@ def corrected(moments: Tensor, x: Tensor) -> Tensor:
     _, mean, variance = moments.unbind()
     if not (variance.addcmul(mean, mean, value=-1e5 * (count * 2**-26) ** 2) < 0).any().tolist():
         return moments
-    variance, mean = torch.var_mean(x.float(), [0, *range(2, x.dim())])
+    return _by_plain_operators(moments, x)
+
+
+def _by_plain_operators(moments: Tensor, x: Tensor) -> Tensor:
+    variance, mean = torch.var_mean(x.to(working_dtype(x)), [0, *range(2, x.dim())])
     return torch.stack((moments[0], mean, variance))
 
 
+def is_prepared(moments: Tensor) -> bool:
+    return len(moments) == _PREPARED_ROWS
+
+
+def blank_prepared(moments: Tensor, dtype: torch.dtype) -> Tensor:
+    width = moments.shape[1]
+    return moments.new_empty((_PREPARED_ROWS, width + -width % 4), dtype=dtype)  # cuDNN wants each row on 16 bytes
+
+
+def prepared(moments: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+    """The count, the mean, the biased variance and 1/√(that + eps). The passes below take this in place of moments."""
+    if is_prepared(moments):
+        return moments
+    table = blank_prepared(moments, dtype)
+    table[:3, : moments.shape[1]] = moments
+    count, _, variance, invstd = rows(table, moments.shape[1])
+    torch.add(variance.addcdiv_(variance, count, value=-1), eps, out=invstd).rsqrt_()
+    return table
+
+
+def rows(table: Tensor, width: int) -> tuple[Tensor, ...]:
+    return (table if table.shape[1] == width else table[:, :width]).unbind()
+
+
 def normalise(x: Tensor, moments: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    dtype = working_dtype(x)
-    return F.batch_norm(x, moments[1].to(dtype), biased_variance(moments).to(dtype), weight, bias, False, 0.0, eps)
+    _, mean, variance, _ = rows(prepared(moments, eps, working_dtype(x)), x.shape[1])
+    return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, eps, torch.backends.cudnn.enabled)
 
 
 def gradient_sums(dy: Tensor, x: Tensor, moments: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -86,16 +126,27 @@ def gradient_sums(dy: Tensor, x: Tensor, moments: Tensor, eps: float) -> tuple[T
         return x.new_zeros(x.shape[1], dtype=dtype), x.new_zeros(x.shape[1], dtype=dtype)
     if dy.stride() != x.stride():  # the CPU kernel misreads one channels-last sample whose batch stride is unusual
         dy = torch.empty_like(x).copy_(dy)
-    invstd = (biased_variance(moments) + eps).rsqrt()
-    return internals.batch_norm_sums(dy, x, moments[1].to(dtype), invstd.to(dtype))
+    _, mean, variance, invstd = rows(prepared(moments, eps, dtype), x.shape[1])
+    return internals.batch_norm_sums(dy, x, mean, variance, invstd, eps)
+
+
+def coefficients(
+    table: Tensor, weight: Tensor | None, sum_dy: Tensor, sum_dy_xhat: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The input's gradient is gain·dy + slope·x̂ + offset. `table` is from `prepared`."""
+    count, _, _, invstd = rows(table, len(sum_dy))
+    gain = invstd.clone() if weight is None else invstd * weight
+    share = (gain / count).neg_()
+    slope, offset = internals.multiply_all([sum_dy_xhat, sum_dy], [share, share])
+    return gain, slope, offset
+
+
+def combined(dy: Tensor, x: Tensor, table: Tensor, gain: Tensor, slope: Tensor, offset: Tensor, eps: float) -> Tensor:
+    return normalise(x, table, slope, offset, eps).addcmul_(dy, per_channel(gain, x))
 
 
 def input_gradient(
     dy: Tensor, x: Tensor, moments: Tensor, weight: Tensor | None, sum_dy: Tensor, sum_dy_xhat: Tensor, eps: float
 ) -> Tensor:
-    dtype = working_dtype(x)
-    gain = (biased_variance(moments) + eps).rsqrt()
-    gain = gain if weight is None else gain * weight
-    share = -gain / moments[0].clamp(min=1)
-    through_moments = normalise(x, moments, (share * sum_dy_xhat).to(dtype), (share * sum_dy).to(dtype), eps)
-    return through_moments.addcmul_(dy, per_channel(gain.to(dtype), x))
+    table = prepared(moments, eps, working_dtype(x))
+    return combined(dy, x, table, *coefficients(table, weight, sum_dy, sum_dy_xhat), eps)

@@ -115,14 +115,28 @@ def add_all(targets: Sequence[Tensor], amounts: Sequence[int]) -> None:
     torch._foreach_add_([target.data for target in targets], list(amounts))
 
 
+multiply_all = torch._foreach_mul
+accumulate_all = torch._foreach_add_
+
+
+def empty_host_cache() -> None:
+    """Older versions of PyTorch have no public name for this."""
+    getattr(torch._C, "_host_emptyCache")()  # noqa: B009 (only GPU builds have it)
+
+
 def assert_on_device(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message.encode()[:254].decode(errors="ignore"))  # CUDA refuses a longer one
 
 
-def batch_norm_sums(dy: Tensor, x: Tensor, mean: Tensor, invstd: Tensor) -> tuple[Tensor, Tensor]:
-    """Σdy and Σdy·x̂ per channel, from the fused backward kernel."""
-    _, sum_dy_xhat, sum_dy = torch.ops.aten.native_batch_norm_backward(
-        dy, x, torch.ones_like(mean), None, None, mean, invstd, True, 0.0, [False, True, True]
+def batch_norm_sums(
+    dy: Tensor, x: Tensor, mean: Tensor, variance: Tensor, invstd: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """Σdy and Σdy·x̂ per channel, from the fused backward kernel. The weight gives them its dtype and nothing else.
+
+    In eval mode, because in training mode Apple's kernel has taken `invstd` for a variance.
+    """
+    _, sum_dy_xhat, sum_dy = torch.ops.aten.native_batch_norm_backward.default(
+        dy, x, invstd, mean, variance, mean, invstd, False, eps, [False, True, True]
     )
     return sum_dy, sum_dy_xhat
 

@@ -113,25 +113,30 @@ def end_snapshots() -> None:
                 storage.data_ptr()
 
 
-def _may_be_sharded(tensor: Tensor) -> bool:
+def may_be_sharded(tensor: Tensor) -> bool:
     """FSDP resizes its weights' storages, unseen, and PyTorch breaks a lazily cloned storage when it is resized."""
     states = sys.modules.get("torch.distributed._composable_state")
     return bool(states and states._module_state_mapping) or type(base_of(tensor)).__name__ == "FlatParameter"
 
 
-def snapshot(tensor: Tensor) -> Tensor:
-    """A copy that later writes cannot reach, not even those through `.data`. Usually it shares the memory until one."""
+def lazy_copy(tensor: Tensor) -> Tensor | None:
+    """A copy that shares the memory until a write, even one through `.data`. None where that cannot be trusted."""
     storage = storage_of(tensor)
     # A storage that NumPy can reach is not resizable, and NumPy's writes would go unnoticed. A small part of a large
-    # storage is better copied than left to copy it all.
-    if storage.resizable() and storage.nbytes() <= 4 * tensor.nbytes and not _may_be_sharded(tensor):
-        try:
-            copy = torch._lazy_clone(tensor)
-        except RuntimeError:  # pinned, shared or mapped memory
-            pass
-        else:
-            _shared.append((weakref.ref(storage), weakref.ref(copy)))
-            return copy
+    # storage is better copied than left to copy it all. Apple's kernels write without asking, and Intel's are untested.
+    shares = (tensor.is_cpu or tensor.is_cuda) and storage.resizable() and storage.nbytes() <= 4 * tensor.nbytes
+    if not shares or may_be_sharded(tensor):
+        return None
+    try:
+        lazy = torch._lazy_clone(tensor)
+    except RuntimeError:  # pinned, shared or mapped memory
+        return None
+    _shared.append((weakref.ref(storage), weakref.ref(lazy)))
+    return lazy
+
+
+def copy(tensor: Tensor) -> Tensor:
+    """What is broadcast stays so."""
     if 0 in tensor.stride():
         compact = [1 if stride == 0 else size for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
         return tensor.as_strided(compact, tensor.stride()).clone().expand(tensor.shape) if tensor.numel() else tensor
@@ -139,6 +144,7 @@ def snapshot(tensor: Tensor) -> Tensor:
 
 
 is_lazy_copy = _C._is_cow_tensor
+alias: Callable[[Tensor], Tensor] = _C.TensorBase.data.__get__  # with no tie to the tensor but its memory
 
 
 def base_of(tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from wholebatch._batchnorm.layer import Layer, running_of
 from wholebatch._batchnorm.models import SKIPPED, batch_norms, is_batch_norm, refuse_in_window
 from wholebatch._batchnorm.tracker import commit
 from wholebatch._errors import require_positive
-from wholebatch._kernels.moments import merge_layers, squares
+from wholebatch._kernels.moments import merge_layers
 from wholebatch._torch.internals import replace_child
 
 _WAY_OUT = "or leave it alone by first calling wholebatch.convert(model, skip=[...]) with its path"
@@ -37,8 +37,8 @@ class _Deferring(Layer):
     @property
     def sum_squares(self) -> Tensor:
         """Per channel, the sum of their squares."""
-        moments = self._pending()
-        return self._shown(squares(moments) + moments[0] * moments[1].square())
+        count, mean, variance = self._pending()
+        return self._shown((count - 1) * variance + count * mean.square())
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         for key in ("sum", "sum_squares", "counter"):

@@ -7,6 +7,7 @@ import functools
 import math
 from collections import defaultdict
 
+from wholebatch._exact.plan import overlap
 from wholebatch._exact.plan.eviction import Evictor, Schedule, Style
 from wholebatch._exact.plan.footprint import Piece
 from wholebatch._exact.plan.outline import Limits, Outline, Plan, Shortfall
@@ -15,7 +16,10 @@ from wholebatch._exact.plan.timeline import Timeline
 _VARIANTS = ({"patience": 0.5}, {"downstream": 0.25}, {"far": True})
 _USUAL = 3  # halvings, from which to look for the best number
 _LARGE = 3000  # nodes and edges, about twice ResNet-50's step. A larger graph is searched less finely
-_SPILL_BEYOND = 2.0  # times the unsplit step's time. A spill does not overlap with compute, so it is tried only then
+# Times the unsplit step's arithmetic and traffic. Other GPUs and the data loader share the bus, so a spill is tried
+# only where recomputing would cost more than this.
+_SPILL_BEYOND = 2.5
+_IN_FLIGHT = 1 / 8  # of the room, left for copies that run beside the computation
 
 
 @functools.lru_cache(maxsize=256)
@@ -24,16 +28,17 @@ def plan(outline: Outline, real: int, limits: Limits) -> Plan | Shortfall:
     timeline = Timeline(outline, real, limits)
     ample = _ample(timeline, 0)
     if max(ample.peaks(), default=0) <= limits.room:
-        return ample.plan()
+        return ample.plan(limits.room)
     best = _search(timeline, limits.room, spills=False)
-    if limits.spill and (best is None or best.seconds > _SPILL_BEYOND * sum(timeline.seconds)):
-        best = _search(timeline, limits.room, spills=True, best=best)
+    if limits.spill and (best is None or best.work > _SPILL_BEYOND * sum(timeline.seconds)):
+        best = _search(timeline, limits.room, spills=True, best=best, free=_IN_FLIGHT)
+        best = best or _search(timeline, limits.room, spills=True)
     if best is None:
         least, best = _floor(timeline)
         if least > limits.room:
             return Shortfall(least, best.crowded())
         best.widened(limits.room)
-    return best.plan()
+    return best.plan(limits.room)
 
 
 def _deepest(timeline: Timeline) -> int:
@@ -41,10 +46,12 @@ def _deepest(timeline: Timeline) -> int:
     return (max(goal.batch for goal in timeline.stages.goals) - 1).bit_length() if timeline.stages.goals else 0
 
 
-def _search(timeline: Timeline, room: int, *, spills: bool, best: _Candidate | None = None) -> _Candidate | None:
+def _search(
+    timeline: Timeline, room: int, *, spills: bool, best: _Candidate | None = None, free: float = 0
+) -> _Candidate | None:
     def attempt(style: Style) -> bool:
         nonlocal best
-        schedule = Evictor(timeline, room, style).schedule(best.seconds if best else math.inf)
+        schedule = Evictor(timeline, room * (1 - free), style).schedule(best.seconds if best else math.inf)
         found = None if schedule is None else _Candidate(timeline, schedule, style).widened(room)
         better = found is not None and (best is None or found.seconds < best.seconds)
         best = found if better else best
@@ -113,7 +120,7 @@ class _Candidate:
                 self._readers[source].add(index)
             held += sum(sizes[value] for value in draft.stores) - sum(sizes[value] for value in draft.frees)
             latest.update(dict.fromkeys(draft.stores, index))
-        self.seconds = schedule.seconds
+        self.work = self.seconds = schedule.seconds  # `widened` adds the calls to the second
 
     def _pieces(self, index: int) -> dict[int, Piece]:
         slots, drafts = self._timeline.slots, self._drafts
@@ -145,7 +152,8 @@ class _Candidate:
             for index in reversed(growing):
                 draft, was = drafts[index], drafts[index].microbatch
                 draft.microbatch = min(1 << was.bit_length(), draft.batch, most[index])
-                if any(self._peak(other) > room for other in (index, *self._readers[index])):
+                in_flight = overlap.microbatch_of([*draft.fetches, *draft.spills], draft, self._footprint.sizes)
+                if self._peak(index) + in_flight > room or any(self._peak(i) > room for i in self._readers[index]):
                     draft.microbatch = was
                 elif draft.microbatch < min(draft.batch, most[index]):
                     grown.append(index)
@@ -164,10 +172,13 @@ class _Candidate:
         mirrored = self._timeline.nodes[node].mirrors
         return node if mirrored is None else mirrored
 
-    def plan(self) -> Plan:
-        real, before = range(self._timeline.pause), self._schedule.before
-        peak = max((self._peak(index, spare=False) for index in real), default=0)
-        sweeps = [self._drafts[index].finished() for index in real]
+    def plan(self, room: int) -> Plan:
+        drafts, before, peaks = self._drafts[: self._timeline.pause], self._schedule.before, self.peaks()
+        overlap.allot(drafts, self._footprint.sizes, [room - peak for peak in peaks[: len(drafts)]])
+        in_flight = [draft.ahead + draft.behind for draft in self._drafts]
+        peak = max((self._peak(index, spare=False) + in_flight[index] for index in range(len(drafts))), default=0)
+        sweeps = [self._timeline.stages.finished(draft) for draft in drafts]
         sweeps = [sweep._replace(frees=sweep.frees | self._footprint.frees[i]) for i, sweep in enumerate(sweeps)]
         spills, frees, forgets = map(frozenset, (before.spills, before.frees, before.forgets))
-        return Plan(tuple(sweeps), peak, spills, frees, forgets, max(self.peaks(), default=0))
+        needs = max(map(sum, zip(peaks, in_flight, strict=True)), default=0)
+        return Plan(tuple(sweeps), peak, spills, frees, forgets, needs)

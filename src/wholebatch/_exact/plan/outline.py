@@ -73,6 +73,9 @@ class Sweep(NamedTuple):
     spills: frozenset[int]  # those that wait elsewhere
     frees: frozenset[int]  # values that leave the device in this sweep
     forgets: frozenset[int]  # spilled values that are read for the last time
+    fetches: tuple[int, ...] = ()  # all the spilled values that are read, in the order of their first use
+    ahead: int = 0  # bytes that may be fetched before they are needed
+    behind: int = 0  # and that may still be on their way out
 
 
 class Plan(NamedTuple):

@@ -42,10 +42,8 @@ class Draft:
     spills: set[int] = field(default_factory=set)
     frees: set[int] = field(default_factory=set)
     forgets: set[int] = field(default_factory=set)
-
-    def finished(self) -> Sweep:
-        sets = map(frozenset, (self.stores, self.spills, self.frees, self.forgets))
-        return Sweep(self.batch, self.microbatch, tuple(self.nodes), self.last_uses, self.goal.sums, *sets)
+    ahead: int = 0
+    behind: int = 0
 
 
 class Stages:
@@ -100,6 +98,12 @@ class Stages:
             )
             for (_, batch, microbatch), ends in sorted(groups.items())
         ]
+
+    def finished(self, draft: Draft) -> Sweep:
+        stores, spills, frees, forgets = map(frozenset, (draft.stores, draft.spills, draft.frees, draft.forgets))
+        fetches = dict.fromkeys(x for index in draft.nodes for x in self.splits[index] if x in draft.fetches)
+        order = draft.batch, draft.microbatch, tuple(draft.nodes), draft.last_uses, draft.goal.sums
+        return Sweep(*order, stores, spills, frees, forgets, tuple(fetches), draft.ahead, draft.behind)
 
     def arrange(self, draft: Draft) -> None:
         """Orders a sweep. A recomputation runs just before its first reader, so that its result is held least long."""

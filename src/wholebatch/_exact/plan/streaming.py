@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 
+from wholebatch._exact.plan import overlap
 from wholebatch._exact.plan.footprint import Footprint
 from wholebatch._exact.plan.outline import Limits, Outline, Plan
 from wholebatch._exact.plan.stages import Draft, Goal, Stages
@@ -50,12 +51,13 @@ class _Planner:
                 draft.loads -= draft.fetches
                 draft.frees -= draft.fetches
         footprint = Footprint(self.stages, limits.gradients)
+        overlap.allot(drafts, footprint.sizes)
         held, peak = sum(slot.nbytes for slot in self.slots if slot.held), 0
         for draft, wholes, frees in zip(drafts, footprint.wholes, footprint.frees, strict=True):
-            peak = max(peak, held + wholes + footprint.added(draft, {}, spare=False)[0])
+            peak = max(peak, held + wholes + footprint.added(draft, {}, spare=False)[0] + draft.ahead + draft.behind)
             held += sum(footprint.sizes[v] for v in draft.stores) - sum(footprint.sizes[v] for v in draft.frees)
             draft.frees |= frees
-        return Plan(tuple(draft.finished() for draft in drafts), peak)
+        return Plan(tuple(map(self.stages.finished, drafts)), peak)
 
     def _draft(self, goal: Goal) -> Draft:
         nodes, waiting = set(goal.ends), list(goal.ends)

@@ -16,10 +16,11 @@ class Machine(NamedTuple):
     flops: float  # a second
     memory: float  # bytes a second
     call: float  # seconds for each operator on each micro-batch
+    calls: int  # that the average operator, on the whole batch, is taken to be worth at the least
 
 
-_CPU = Machine(1e11, 1e10, 1e-4)  # two cores of a Xeon, measured
-_GPU = Machine(5e13, 1e12, 2e-5)  # an RTX 4090 or an A100, by published throughputs
+_CPU = Machine(1e11, 1e10, 4e-4, 24)  # two cores of a Xeon. A call also costs the efficiency of a larger one
+_GPU = Machine(5e13, 1e12, 2e-5, 8)  # an RTX 4090 or an A100, by published throughputs
 _SPILL = {"host": 2e10, "disk": 1e9}  # bytes a second: PCIe 4, and an SSD
 _NEAR = 8  # operators, from a value back to a smaller one that is worth keeping in its place
 
@@ -36,7 +37,7 @@ class Timeline:
         self.seconds = [self._seconds(node, node.cost.flops) for node in self.nodes]
         self.again = [self._seconds(node, node.cost.flops_again) for node in self.nodes]
         # A step too small to keep the device busy is planned as a larger one of its shape would be.
-        self.call = min(machine.call, sum(self.seconds) / max(len(self.nodes), 1) / 48)
+        self.call = min(machine.call, sum(self.seconds) / max(len(self.nodes), 1) / machine.calls)
         self.bus = _SPILL[limits.spill or "host"]
         self.readers: list[list[int]] = [[] for _ in self.slots]
         for index, values in enumerate(stages.splits):

@@ -14,7 +14,7 @@ from torch import Tensor
 from wholebatch._exact.graph import Value
 from wholebatch._exact.plan.outline import Sweep
 from wholebatch._exact.run.calls import Join, Step
-from wholebatch._kernels import dense, native, use_native
+from wholebatch._kernels import backends, dense, native, passes_for, portable
 
 
 def fused(steps: list[Step | Join], sweep: Sweep, values: list[Value]) -> list[Step | Join]:
@@ -43,7 +43,11 @@ class _Fused(Step):
         recipe, arguments, layout = second.op.recipe, second.op.arguments, first.op.recipe.made[0].layout
         operands: list[Any] = second.op.inputs
         alike = all(type(x) is Value and x.layout is layout for x in operands) and recipe.made[0].layout is layout
-        if not alike or any(read.view for read in recipe.reads) or not native.takes(layout.device, layout.view.dtype):
+        if (
+            not alike
+            or any(read.view for read in recipe.reads)
+            or not backends.kernels_on(layout.device, layout.view.dtype)
+        ):
             return None
         both = _Fused.__new__(_Fused)
         vars(both).update(vars(first))
@@ -58,10 +62,14 @@ class _Fused(Step):
             if limits not in ((0, math.inf), (0, 6), (-1, 1)):  # others may round differently in 16 bits
                 return None
         elif (both.bounds, both.residual) == (None, None) and recipe.name == "add" and len(others) == 1:
-            # In 16 bits the sum would skip a rounding. And a residual that has to be copied in would come too soon.
+            # In 16 bits the native sum would skip a rounding. And a residual that has to be copied would come too soon.
+            rounds = (
+                layout.view.dtype is torch.float32
+                or backends.kernels_on(layout.device, layout.view.dtype) is not native
+            )
             pieces = values[others[0]].pieces
             at_hand = others[0] in held or (pieces is not None and pieces.size == (sweep.microbatch, sweep.batch))
-            if arguments.get("alpha", 1) != 1 or layout.view.dtype is not torch.float32 or not at_hand:
+            if arguments.get("alpha", 1) != 1 or not rounds or not at_hand:
                 return None
             both.residual, both.loads = others[0], first.loads + others
         else:
@@ -72,8 +80,9 @@ class _Fused(Step):
     def run(self, arguments: dict[str, Any], held: dict[int, Tensor]) -> Any:
         x, weight, bias = dense(arguments["x"]), arguments["weight"], arguments["bias"]
         residual = None if self.residual is None else held[self.residual].as_strided(x.shape, x.stride())
-        if use_native(x, weight, bias) and all(p is None or p.dtype is torch.float32 for p in (weight, bias)):
-            return native.normalise(x, arguments["moments"], weight, bias, arguments["eps"], residual, self.bounds)
+        passes: Any = passes_for(x, weight, bias, arguments["moments"])
+        if passes is not portable and all(p is None or p.dtype is torch.float32 for p in (weight, bias)):
+            return passes.normalise(x, arguments["moments"], weight, bias, arguments["eps"], residual, self.bounds)
         y = super().run(arguments, held)
         y = y if residual is None else y.add_(residual)
         return y if self.bounds is None else y.clamp_(*self.bounds)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from wholebatch._kernels.moments import merge_layers, pile
+from wholebatch._torch.internals import accumulate_all
 
 
 class Sum:
@@ -27,6 +28,20 @@ class Sum:
                 part = part.to(torch.promote_types(part.dtype, torch.float32))
             parts.append(part * share if how == "mean" else part)
 
+    def running_total(self) -> Tensor | None:
+        """What the next part is simply added to, if it is."""
+        return self._parts[0] if self._how == "add" and self._parts else None
+
     def total(self) -> Tensor:
         first = self._parts[0]
         return merge_layers([self._parts], [first.shape[1]], first.device) if self._how == "moments" else first
+
+
+def add_parts(parts: list[tuple[Sum, Tensor]], share: float) -> None:
+    """One operator's parts, such as a weight's and a bias's gradients, in one launch where that can be."""
+    totals = [total for one, _ in parts if (total := one.running_total()) is not None]
+    if len(totals) == len(parts) > 1:
+        accumulate_all(totals, [part for _, part in parts])
+    else:
+        for one, part in parts:
+            one.add(part, share)

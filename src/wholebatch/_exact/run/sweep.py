@@ -12,6 +12,8 @@ from wholebatch._exact.run.calls import Join, Step
 from wholebatch._exact.run.fusion import fused
 from wholebatch._exact.run.outlining import Outlined
 from wholebatch._exact.run.pieces import Pieces, flat, window
+from wholebatch._exact.run.sums import add_parts
+from wholebatch._exact.run.transfers import Transfers
 
 
 class Runner:
@@ -24,19 +26,33 @@ class Runner:
         self.is_communicating = False
 
     def run(self, plan: Plan) -> None:
+        self.transfers = Transfers(plan, self.values, self.spill)
+        try:
+            self._run(plan)
+            self.transfers.finish()
+        finally:
+            self.transfers.abandon()
+
+    def _run(self, plan: Plan) -> None:
         for value in map(self.values.__getitem__, plan.spills):
             assert value.pieces is not None
-            value.spilled = value.pieces.moved(self.spill)
+            value.spilled = Pieces(value.layout, value.pieces.size, self.spill)
+            for piece in value.pieces.on_device():
+                self.transfers.send(value.spilled, piece)
+            del piece
             self.ledger.spilled += value.layout.nbytes
         self._free(plan)
-        for sweep in plan.sweeps:
+        for index, sweep in enumerate(plan.sweeps):
+            size = sweep.microbatch, sweep.batch
+            spills = {number: Pieces(self.values[number].layout, size, self.spill) for number in sweep.spills}
+            self.transfers.begin(index, spills)
             steps: list[Any] = [
                 Step(self.ops[i], last, sweep, self.numbers)
                 if i < len(self.ops)
                 else Join(self.joins[i - len(self.ops)], last)
                 for i, last in zip(sweep.nodes, sweep.last_uses, strict=True)
             ]
-            self._split(sweep, steps) if sweep.batch else self._whole(sweep, steps)
+            self._split(sweep, steps, spills) if sweep.batch else self._whole(sweep, steps)
             self._free(sweep)
 
     def _free(self, done: Plan | Sweep) -> None:
@@ -58,10 +74,9 @@ class Runner:
             for number in sweep.frees.intersection(step.last_uses):
                 self.values[number].tensor = None
 
-    def _split(self, sweep: Sweep, steps: list[Step | Join]) -> None:
+    def _split(self, sweep: Sweep, steps: list[Step | Join], spills: dict[int, Pieces]) -> None:
         batch, values, size = sweep.batch, self.values, (sweep.microbatch, sweep.batch)
         stores = {number: Pieces(values[number].layout, size) for number in sweep.stores}
-        spills = {number: Pieces(values[number].layout, size, self.spill) for number in sweep.spills}
         running = fused(steps, sweep, values)
         for start in range(0, batch, sweep.microbatch):
             part = _Microbatch(self, sweep, start, stores, spills)
@@ -99,34 +114,37 @@ class _Microbatch:
 
     def run(self, step: Step) -> None:
         """Runs one operator, and sends each result where it is needed."""
-        held = self._held
+        held, parts = self._held, []
         for number in step.loads:
             if number not in held:
                 self._load(number)
         for index, tensor in enumerate(step.call(self._start, self._stop, held, self._own)):
             made = step.outputs[index]
             if index in step.sums:
-                step.sums[index].add(tensor, (self._stop - self._start) / self._sweep.batch)
-            elif made is not None and self._values[made].layout.batch:
-                self._hold(made, tensor)
-                if made not in self._stores:
-                    self._own.add(made)
+                parts.append((step.sums[index], tensor))
+            elif made is not None and self._values[made].layout.batch and not self._hold(made, tensor):
+                self._own.add(made)
+        if parts:
+            add_parts(parts, (self._stop - self._start) / self._sweep.batch)
         for number in step.last_uses:
             held.pop(number, None)
 
     def _load(self, number: int) -> None:
         value, sweep = self._values[number], self._sweep
-        pieces: Any = value.pieces or value.spilled
-        last = number in (sweep.frees if value.pieces else sweep.forgets)
-        self._hold(number, piece := pieces.read(sweep.batch, self._start, self._stop, last=last))
-        self._runner.ledger.spilled += 0 if value.pieces else piece.nbytes
+        if number in sweep.fetches:
+            piece = self._runner.transfers.take(number, self._start)
+            self._runner.ledger.spilled += piece.nbytes
+        else:
+            assert value.pieces is not None
+            piece = value.pieces.read(sweep.batch, self._start, self._stop, last=number in sweep.frees)
+        self._hold(number, piece)
 
-    def _hold(self, number: int, piece: Tensor) -> None:
+    def _hold(self, number: int, piece: Tensor) -> bool:
+        """True if something other than this micro-batch has it too."""
         self._held[number] = piece
-        if number in self._stores:
+        if stored := number in self._stores:
             self._stores[number].append(piece)
-        if number in self._spills:
-            self._spills[number].append(piece)
+        return (number in self._spills and self._runner.transfers.send(self._spills[number], piece)) or stored
 
     def join(self, step: Join) -> None:
         number, layout, batch = step.number, self._values[step.number].layout, self._sweep.batch

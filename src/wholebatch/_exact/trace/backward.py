@@ -58,7 +58,7 @@ class Pass:
     def __init__(self, recorder: Recorder, inherited: bool, *, foreign: bool = False) -> None:
         self.foreign = foreign  # it is another model's, and is joined only to keep the ranks in step
         self.recorder, self.task = recorder, nodes.task()
-        self._inherited = inherited  # the recorder was there when backward was called, so every node has it
+        self.inherited = inherited  # the recorder was there when backward was called, so every node has it
         self._outer = recorder.tape.backward
         self.nested = self._outer() is not None
         self.ours: set[Any] = set()
@@ -97,7 +97,7 @@ class Pass:
         for leaf, user in leaves.items():
             _delay(leaf, nodes.FIRST if sharded else [floor, *stops][bisect(stops, user)])
         self._delayed += leaves
-        if not self._inherited:
+        if not self.inherited:
             for node in found:
                 hooks.on_node(node)
         if not self.nested:
@@ -114,7 +114,7 @@ class Pass:
             for _, hook in self._last.values():
                 hook.remove()
             self.recorder.tape.end(after_backward=True)
-            if not self._inherited:  # under create_graph=True, the gradients have a history of their own
+            if not self.inherited:  # under create_graph=True, the gradients have a history of their own
                 self.recorder.hook_results(always=True)
             extensions.stop()
         self.recorder.tape.backward = self._outer
@@ -134,9 +134,11 @@ def _stand_ins(tensors: Any) -> list[Tensor]:
 
 
 def _real_gradients(gradients: Any) -> None:
+    found = passes.get(nodes.task())
     if waiting := _stand_ins(gradients):
-        found = passes.get(nodes.task())
         make_real(waiting) if found is None else found.recorder.tape.read(waiting)
+    if found is not None and not found.inherited:  # an optimizer may step in this node's hooks, with no recorder there
+        found.recorder.tape.before_writing()
 
 
 def _guard(node: Any) -> bool:

@@ -23,7 +23,7 @@ from wholebatch._exact.trace.operators import Operator
 from wholebatch._exact.trace.scope import running_locals, running_module
 from wholebatch._exact.trace.standins import Buffer, mark_of
 from wholebatch._exact.trace.updates import Update
-from wholebatch._kernels import portable
+from wholebatch._kernels import backends, portable
 from wholebatch._kernels.moments import count_of, working_dtype
 from wholebatch._torch import dispatch, internals, storage
 
@@ -42,15 +42,24 @@ def _normalised(
     eps: float,
     mask: Tensor | None = None,
     pool: Callable[[], Callable[[Tensor], Tensor]] | None = None,
-) -> tuple[Tensor, Tensor] | None:
+) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The output, the moments, and those as the passes take them."""
     start = recorder.start_at_layer("x", x)
     moments = recorder.defer(passes.MOMENTS, {"x": x, "mask": mask}, start)
     if moments is NotImplemented:
         return None
     if pool is not None:
         moments = recorder.call(passes.POOL_MOMENTS, {"moments": moments, "pool": pool()})
-    arguments = {"x": x, "moments": moments, "weight": weight, "bias": bias, "eps": eps}
-    return recorder.call(passes.NORMALISE, arguments, start), moments
+    ready = _ready(recorder, moments, x, eps)
+    arguments = {"x": x, "moments": ready, "weight": weight, "bias": bias, "eps": eps}
+    return recorder.call(passes.NORMALISE, arguments, start), moments, ready
+
+
+def _ready(recorder: Recorder, moments: Tensor, x: Tensor, eps: float) -> Tensor:
+    if portable.is_prepared(moments) or backends.kernels_on(x.device, x.dtype):
+        return moments
+    table: Tensor = recorder.call(passes.PREPARED, {"moments": moments, "eps": eps, "dtype": working_dtype(x)})
+    return table
 
 
 def _gradients(
@@ -61,11 +70,16 @@ def _gradients(
     pool: Callable[..., Any] | None = None,
 ) -> tuple[Any, Tensor, Tensor]:
     """dx, Σdy and Σdy·x̂."""
+    table = arguments["moments"] = _ready(recorder, arguments["moments"], arguments["x"], arguments["eps"])
     sums = totals = recorder.call(passes.GRADIENT_SUMS, arguments)
     if pool is not None:
         totals = recorder.call(passes.POOL_SUMS, {"sum_dy": sums[0], "sum_dy_xhat": sums[1], "pool": pool})
     rest = {"weight": weight, "sum_dy": totals[0], "sum_dy_xhat": totals[1]}
-    return recorder.call(passes.INPUT_GRADIENT, arguments | rest) if needs_dx else None, sums[0], sums[1]
+    operator = passes.INPUT_GRADIENT
+    if needs_dx and portable.is_prepared(table):
+        gain, slope, offset = recorder.call(passes.COEFFICIENTS, {"table": table, **rest})
+        operator, rest = passes.COMBINED, {"gain": gain, "slope": slope, "offset": offset}
+    return recorder.call(operator, arguments | rest) if needs_dx else None, sums[0], sums[1]
 
 
 def _stock_layer(recorder: Recorder, layer: Any, key: str, buffer: Tensor) -> Any:
@@ -115,8 +129,9 @@ def _stock_forward(recorder: Recorder, operator: Operator, arguments: dict[str, 
     if not counted:
         layer = None if mean is None else _stock_layer(recorder, running_module(), "running_mean", mean)
     if found := _normalised(recorder, x, weight, bias, eps):
-        y, moments = found
-        saved = recorder.call(passes.STATISTICS, {"moments": moments, "eps": eps, "dtype": working_dtype(x)})
+        y, moments, ready = found
+        given = {"moments": ready, "eps": eps, "dtype": working_dtype(x), "width": x.shape[1]}
+        saved = recorder.call(passes.STATISTICS, given)
         reserve = [torch.empty(0, dtype=torch.uint8, device=x.device)] * (operator.name == "cudnn_batch_norm")
         results = y, *saved, *reserve
     elif layer is not None:  # whole, but its update follows the same rules
@@ -159,10 +174,8 @@ def _stock_backward(recorder: Recorder, operator: Operator, arguments: dict[str,
     elif (found := recorder.defer(operator, arguments)) is not NotImplemented:  # InstanceNorm
         return found
     else:
-        moments, eps = (
-            recorder.call(passes.FROM_STATISTICS, {"mean": mean, "invstd": invstd, "count": count_of(x)}),
-            0.0,
-        )
+        given = {"mean": mean, "invstd": invstd, "count": count_of(x), "eps": eps}
+        moments = recorder.call(passes.FROM_STATISTICS, given)
     dx, sum_dy, sum_dy_xhat = _gradients(
         recorder, {"dy": dy, "x": x, "moments": moments, "eps": eps}, weight, wanted[0]
     )
@@ -179,7 +192,7 @@ def _converted_forward(recorder: Recorder, operator: Operator, arguments: dict[s
     found = _normalised(recorder, x, weight, bias, eps, mask, pool)
     if found is None and synchronised:
         recorder.tape.flush()
-    return found or NotImplemented
+    return found[:2] if found else NotImplemented
 
 
 def _converted_backward(recorder: Recorder, operator: Operator, arguments: dict[str, Any]) -> Any:

@@ -109,8 +109,7 @@ def _record(
     for read in recipe.reads:
         tensor, source = tensors[read.position], values.get(read.position)
         if source is None:
-            inputs.append(copy := storage.snapshot(tensor))
-            ledger.count_snapshot(tensor, copy, backward)
+            inputs.append(tape.snapshots.take(tensor, options, backward))
             if read.split is None:
                 learns, parameter = (
                     learns + tensor.nbytes * tensor.requires_grad,

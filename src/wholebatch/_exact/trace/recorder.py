@@ -116,6 +116,10 @@ class Recorder(dispatch.Mode):
         if func is _COUNT and Buffer not in map(type, marks) and not args[0].dim():
             self.counted = batchnorm.note_count(self, args[0])
         expand = draws.draw if operator.random and operator.rule else _EXPANSIONS.get(operator.name)
+        if self.tape.snapshots.borrowed and (operator.written or operator.communicates):
+            written = [x for key, x in zip(operator.arguments, args, strict=False) if key in operator.written]
+            targets = tensors if operator.communicates else tensors_in((*written, *kwargs.values()))
+            self.tape.before_writing([tensor for tensor in targets if tensor.layout is torch.strided])
         if operator.resizes:
             storage.stop_sharing(tensors)
         if marks or expand or operator.communicates or in_backward or self._moving or operator.name in starts.NAMES:

@@ -16,6 +16,7 @@ from wholebatch._exact.run.flush import compute, spread_loss
 from wholebatch._exact.run.room import Moment
 from wholebatch._exact.trace import updates
 from wholebatch._exact.trace.scope import Scope
+from wholebatch._exact.trace.snapshots import Snapshots
 from wholebatch._exact.trace.standins import MARK, Buffer, StandIn, mark_of, unguard
 from wholebatch._torch import dispatch, nodes, storage
 
@@ -28,6 +29,7 @@ class Tape:
         self.lock = threading.RLock()  # autograd has a thread for each device
         self.deferring = False  # Python may hold a stand-in
         self.used = False  # it has made one
+        self.snapshots = Snapshots()
         self.updates: list[updates.Update] = []
         self.backward: Callable[[], Any] = lambda: None  # a weak reference to the backward pass being recorded
         self._sums: list[weakref.ref[Op]] = []
@@ -85,6 +87,11 @@ class Tape:
     def settle(self, *, gradients: bool = False, leaving: Collection[Any] = ()) -> None:
         """Makes real whatever Python holds, and with `gradients` all that backward has made. The rest can wait."""
         self._run(self._settle, gradients, leaving)
+
+    def before_writing(self, tensors: list[Tensor] | None = None) -> None:
+        """Those tensors may be about to change, or with None any."""
+        if self.snapshots.borrowed:
+            self._run(self.snapshots.own, tensors)
 
     def abandon(self) -> None:
         """Forgets what waits. The running statistics stay as they were."""
@@ -147,6 +154,8 @@ class Tape:
         self._realise(wanted, True, ends=True)
         self.deferring = False
         self.scope.settled()
+        if not leaving:  # those would hold the whole backward pass for a moment longer
+            self.snapshots.own()
         storage.end_snapshots()
 
     def due(self) -> list[Op]:

@@ -8,8 +8,9 @@
 
 Tensors are plain `Tensor`s with real values whose `is_cuda` is true. Each CUDA kernel is replaced by the CPU one, on
 an alias of the same memory. Composite operators, autocast and autograd's device thread are PyTorch's own, so they take
-their CUDA branches. It says nothing of CUDA's rounding or speed. Not emulated: streams, events, pinning, CUDA graphs,
-NCCL, fused RNN and attention kernels, and the kernels that only CUDA has, apart from those in `_cuda_only`.
+their CUDA branches. It says nothing of CUDA's rounding or speed. See `streams` for streams and events. Collectives
+go through gloo. Not emulated: CUDA graphs, NCCL, fused RNN and attention kernels, and the kernels that only CUDA has,
+apart from those in `_cuda_only`.
 """
 
 import contextlib
@@ -20,10 +21,13 @@ import tempfile
 import warnings
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from torch._decomp import decomposition_table
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
+
+from support.emulator import streams
 
 aten, C = torch.ops.aten, torch._C
 DEVICE = torch.device("cuda", 0)
@@ -32,11 +36,15 @@ _CPU = C.DispatchKeySet(C.DispatchKey.CPU)
 _VIEWS = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "set_", "is_set_to"}
 _COMPOSITE_BUT_ONE_KERNEL = {"copy_", "convolution", "convolution_backward", "_foreach_copy_"}
 _TAKE_HOST_TENSORS = {"copy_", "index", "index_put_", "_index_put_impl_"}
+_WAITING = {"_local_scalar_dense", "nonzero", "equal"}
+_COLLECTIVES = "allreduce_", "allgather_", "_allgather_base_", "broadcast_", "barrier"
 _NO_LAUNCH = {"empty", "empty_strided", "resize_"}
 _generator = torch.Generator()
 _library = torch.library.Library("aten", "IMPL")
+_collectives = torch.library.Library("c10d", "IMPL")
 _live = 0
 _meters = []
+_most = SimpleNamespace(peak=0)
 
 
 @dataclasses.dataclass
@@ -51,17 +59,19 @@ class Meter:
 
 @contextlib.contextmanager
 def metered():
-    meter = Meter(_live)
+    meter, waits = Meter(_live), streams.waits
     _meters.append(meter)
     try:
         yield meter
     finally:
         _meters.pop()
+        meter.waits = streams.waits - waits
 
 
 def _hold(size):
     global _live
     _live += size
+    _most.peak = max(_most.peak, _live)
     for meter in _meters:
         meter.peak = max(meter.peak, _live - meter.start)
 
@@ -69,17 +79,33 @@ def _hold(size):
 def _count(name, args):
     for meter in _meters:
         meter.launches += name not in _NO_LAUNCH
-        meter.waits += name in ("_local_scalar_dense", "nonzero", "equal")
         if name == "copy_" and args[0].is_cpu != args[1].is_cpu:
             meter.to_host += args[0].nbytes * args[0].is_cpu
             meter.to_device += args[0].nbytes * args[1].is_cpu
-            meter.waits += not (len(args) > 2 and args[2])
+
+
+def _note_uses(name, tensors, written):
+    stream = streams.current_stream()
+    stream.tick()
+    for tensor in tensors:
+        storage, writes = tensor.untyped_storage(), any(tensor is x for x in written)
+        if not tensor.is_cpu:
+            storage.uses.note(stream, writes, name)
+        elif name == "copy_" and tensor.numel():
+            start = tensor.storage_offset() * tensor.itemsize
+            reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            by = stream if writes or reach <= tensor.numel() else streams.host  # which packs a source that has gaps
+            uses = vars(storage).setdefault("uses", streams.Uses())
+            uses.note(by, writes, "a copy to or from the host", start, start + reach * tensor.itemsize)
 
 
 def _up(tensor):
     host = tensor.untyped_storage()
     storage = C._construct_storage_from_data_pointer(host.data_ptr(), DEVICE, host.nbytes())
-    storage.host = host
+    storage.host, storage.uses = host, streams.Uses()
+    storage.uses.home.tick()
+    storage.uses.note(storage.uses.home, True, "the last user of its memory")
+    weakref.finalize(storage, storage.uses.free)
     _hold(host.nbytes())
     weakref.finalize(storage, _hold, -host.nbytes())
     layout = {
@@ -127,6 +153,7 @@ def _kernel(op, name):
     if name in _VIEWS:
         return lambda *args, **kwargs: op.redispatch(_CPU, *args, **kwargs)
     drawing = _device_generator if torch.Tag.nondeterministic_seeded in op.tags else contextlib.nullcontext
+    writes = [(i, argument.name) for i, argument in enumerate(op._schema.arguments) if argument.is_write]
 
     def run(*args, **kwargs):
         _count(name, args)
@@ -149,6 +176,10 @@ def _kernel(op, name):
             return originals[id(item)][0] if id(item) in originals else _up(item)
 
         host_args, host_kwargs = tree_map(lower, (args, kwargs))
+        written = tree_leaves([args[i] if i < len(args) else kwargs.get(key) for i, key in writes]) if writes else ()
+        _note_uses(name, [tensor for tensor, _ in originals.values()], written)
+        if name in _WAITING or (name == "copy_" and args[0].is_cpu != args[1].is_cpu and not any(args[2:])):
+            streams.current_stream().synchronize()
         with drawing():
             result = _cuda_only.get(name, op)(*host_args, **host_kwargs)
         for tensor, alias in originals.values():  # out= and resize_
@@ -158,6 +189,23 @@ def _kernel(op, name):
         if name == "_foreach_copy_" and len({x.dtype for x in args[1]}) == 1:  # as cuda/ForeachBinaryOpList.cu does
             torch.autograd.graph.increment_version(args[0])
         return tree_map(lift, result)
+
+    return run
+
+
+def _collective(op):
+    """It has ended by the time that it returns."""
+
+    def run(*args):
+        tensors = [x for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
+        _count("collective", args)
+        _note_uses("a collective", tensors, tensors)
+        result = op(*tree_map(lambda x: _down(x) if isinstance(x, torch.Tensor) else x, args))
+        C._distributed_c10d.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+        done = torch.futures.Future()
+        done.set_result(tree_leaves(args[0]))
+        work = C._distributed_c10d._create_work_from_future(done).boxed()
+        return (args[0], work) if isinstance(result, tuple) else work
 
     return run
 
@@ -172,20 +220,24 @@ def _load_hooks(folder):
 
 
 def _patch_python():
-    cuda, empty_like, clone = torch.cuda, torch.empty_like, torch.UntypedStorage.clone
-    cuda._lazy_init = cuda.synchronize = lambda *_: None
+    cuda, clone = torch.cuda, torch.UntypedStorage.clone
+    cuda._lazy_init, cuda.set_device = lambda *_: None, lambda *_: None  # the compiler tells them apart by identity
+    for name in ("Stream", "Event", "stream", "current_stream", "synchronize"):
+        setattr(cuda, name, getattr(streams, name))
     cuda.is_current_stream_capturing = lambda: False
     cuda.amp.common.amp_definitely_not_available = lambda: False
     cuda.is_bf16_supported = lambda *_, **__: True
     cuda.current_device = cuda._exchange_device = cuda._maybe_exchange_device = lambda *_: 0
     cuda.mem_get_info = lambda *_: (CAPACITY - _live, CAPACITY)
     cuda.memory_allocated = cuda.memory_reserved = lambda *_: _live
+    cuda.reset_peak_memory_stats = lambda *_: vars(_most).update(peak=_live)
+    cuda.max_memory_allocated = lambda *_: _most.peak
+    cuda.get_device_name = lambda *_: "emulated"
     cuda.default_generators = (_generator,)
     cuda.manual_seed = cuda.manual_seed_all = _generator.manual_seed
     cuda.get_rng_state = lambda *_: _generator.get_state()
     cuda.set_rng_state = lambda state, *_: _generator.set_state(state)
     torch.accelerator.device_index = lambda _: contextlib.nullcontext()
-    torch.empty_like = lambda *args, pin_memory=False, **kwargs: empty_like(*args, **kwargs)
     torch.nn.RNNBase.flatten_parameters = lambda _: None
 
     def clone_storage(storage):  # for deepcopy
@@ -211,4 +263,10 @@ def install():
             if space == "aten" and (listed or C._dispatch_has_kernel_for_dispatch_key(full, "CUDA")):
                 op = getattr(getattr(aten, name), overload or "default")
                 _library.impl(qualified, _kernel(op, name), "CUDA", allow_override=True)
+        for name in _COLLECTIVES:
+            _collectives.impl(name, _collective(getattr(torch.ops.c10d, name).default), "CUDA", allow_override=True)
     return DEVICE
+
+
+def is_installed():
+    return torch.cuda.Stream is streams.Stream

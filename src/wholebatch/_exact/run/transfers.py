@@ -1,0 +1,136 @@
+"""Keeps the bus busy while the device computes.
+
+The plan says what each micro-batch will fetch, so the copies for the next one are started early, and those of the last
+one's results are waited for late. Both take room on the device, and each sweep says how much they may have.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from contextlib import suppress
+from typing import NamedTuple
+
+from torch import Tensor
+
+from wholebatch._exact.graph import Value
+from wholebatch._exact.plan.outline import Plan, Sweep
+from wholebatch._exact.run.pieces import Pieces
+from wholebatch._exact.spill import Copy, Spill
+
+
+class _Fetch(NamedTuple):
+    sweep: int
+    start: int
+    number: int
+
+
+class _InFlight(NamedTuple):
+    tensor: Tensor
+    copies: list[Copy]
+
+    def wait(self) -> Tensor:
+        for copy in self.copies:
+            copy.wait()
+        return self.tensor
+
+
+class Transfers:
+    def __init__(self, plan: Plan, values: list[Value], spill: Spill) -> None:
+        self._sweeps, self._values = plan.sweeps, values
+        self._index = self._behind = 0
+        self._writing: dict[int, Pieces] = {}  # what the present sweep spills
+        self._sent: deque[_InFlight] = deque()
+        self._fetched: dict[_Fetch, _InFlight] = {}
+        self._wanted = deque(
+            _Fetch(index, start, number)
+            for index, sweep in enumerate(plan.sweeps)
+            if sweep.fetches
+            for start in range(0, sweep.batch, sweep.microbatch)
+            for number in sweep.fetches
+        )
+        self._reserve(plan, spill)
+
+    def _reserve(self, plan: Plan, spill: Spill) -> None:
+        added = most = 0
+        device = None
+        stages: list[Plan | Sweep] = [plan, *plan.sweeps]
+        for done in stages:
+            layouts = [self._values[number].layout for number in done.spills]
+            device, grown = layouts[0].device if layouts else device, sum(layout.nbytes for layout in layouts)
+            shrunk = sum(self._values[number].layout.nbytes for number in done.forgets)
+            # A sweep gives back what it reads a micro-batch or two after it has filled as much.
+            early = min(2 * done.microbatch / done.batch, 1) if isinstance(done, Sweep) and done.batch else 1
+            most = max(most, added + int(max(grown - shrunk * (1 - early), grown * early)))
+            added += grown - shrunk
+        if device is not None:
+            spill.reserve(device, most)
+
+    def begin(self, index: int, writing: dict[int, Pieces]) -> None:
+        self._index, self._writing, self._behind = index, writing, self._sweeps[index].behind
+        self._settle(self._behind)
+        self._fetch_ahead()
+
+    def send(self, pieces: Pieces, piece: Tensor) -> bool:
+        """Spills a micro-batch. True if it is still being read, and so must not be overwritten."""
+        late = piece.nbytes <= self._behind
+        if late:
+            self._settle(self._behind - piece.nbytes)
+        self._sent.append(_InFlight(piece, [pieces.send(piece)]))
+        if not late:
+            self._settle(0)
+        self._fetch_ahead()
+        return late
+
+    def _settle(self, room: int) -> None:
+        sent = self._sent
+        while sent and sum(one.tensor.nbytes for one in sent) > room:
+            sent[0].wait()
+            sent.popleft()
+
+    def take(self, number: int, start: int) -> Tensor:
+        """A micro-batch of a value that was spilled."""
+        fetch = _Fetch(self._index, start, number)
+        if fetch not in self._fetched:
+            self._wanted.remove(fetch)
+            self._start(fetch)
+        tensor = self._fetched[fetch].wait()
+        del self._fetched[fetch]
+        self._fetch_ahead()
+        return tensor
+
+    def _source(self, fetch: _Fetch) -> Pieces | None:
+        later = fetch.sweep > self._index
+        return (self._writing.get(fetch.number) if later else None) or self._values[fetch.number].spilled
+
+    def _range(self, fetch: _Fetch) -> tuple[int, int, int]:
+        sweep = self._sweeps[fetch.sweep]
+        return sweep.batch, fetch.start, min(fetch.start + sweep.microbatch, sweep.batch)
+
+    def _start(self, fetch: _Fetch) -> None:
+        source, last = self._source(fetch), fetch.number in self._sweeps[fetch.sweep].forgets
+        assert source is not None
+        self._fetched[fetch] = _InFlight(*source.fetch(*self._range(fetch), last=last))
+
+    def _fetch_ahead(self) -> None:
+        while self._wanted:
+            fetch = self._wanted[0]
+            until = self._sweeps[self._index : fetch.sweep + 1]
+            if any(sweep.batch for sweep in until[1:-1]):
+                return
+            (batch, start, stop), source = self._range(fetch), self._source(fetch)
+            nbytes = self._values[fetch.number].layout.nbytes // batch * (stop - start)
+            held = sum(one.tensor.nbytes for one in self._fetched.values())
+            if source is None or not source.has(batch, stop) or held + nbytes > min(sweep.ahead for sweep in until):
+                return
+            self._start(self._wanted.popleft())
+
+    def finish(self) -> None:
+        """A full disk must be heard of before the plan's results are used."""
+        self._settle(0)
+
+    def abandon(self) -> None:
+        """After a failure, no copy may be left running in memory that is about to be freed."""
+        for copy in (copy for one in (*self._sent, *self._fetched.values()) for copy in one.copies):
+            with suppress(Exception):
+                copy.wait()
+        self._sent, self._fetched, self._writing = deque(), {}, {}

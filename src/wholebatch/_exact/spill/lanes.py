@@ -1,0 +1,56 @@
+"""Copies between an accelerator and the host on a side stream, so that the device computes meanwhile."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Lane:
+    """One direction of the bus. On a device with no side streams, copies go in line and every event is None."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self.stream = device, None
+        # On Apple's GPUs a copy that does not block can outlive its source.
+        self.is_asynchronous = device.type in ("cuda", "xpu")
+        if self.is_asynchronous:
+            self._module = torch.get_device_module(device)
+            with suppress(RuntimeError):
+                self.stream = self._module.Stream(device)
+
+    def now(self) -> Any:
+        """An event that follows all that has been computed so far, on the caller's stream."""
+        return None if self.stream is None else self._module.current_stream(self._device).record_event()
+
+    def copy(self, target: Tensor, source: Tensor, *after: Any, blocking: bool = False) -> Any:
+        """Copies once those events have passed. Returns the event at which it ends."""
+        if self.stream is None:
+            target.copy_(source, non_blocking=self.is_asynchronous and not blocking)
+            return None
+        for event in after:
+            self.stream.wait_event(event)
+        with self._module.stream(self.stream):
+            target.copy_(source, non_blocking=not blocking)
+        return self.stream.record_event()
+
+    def join(self, event: Any) -> None:
+        """Makes what the caller computes from now on wait for that event."""
+        if event is not None:
+            self._module.current_stream(self._device).wait_event(event)
+
+    def block(self, event: Any) -> None:
+        """Makes the host wait for it."""
+        if event is not None:
+            event.synchronize()
+        elif self.is_asynchronous:
+            self._module.synchronize(self._device)
+
+
+@functools.cache
+def lanes_of(device: torch.device) -> tuple[Lane, Lane]:
+    """Out and back. PCIe carries both at once."""
+    return Lane(device), Lane(device)

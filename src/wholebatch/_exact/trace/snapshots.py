@@ -1,0 +1,48 @@
+"""Keeps a real tensor as it was when an operator read it, for as long as that operator may run or be recomputed.
+
+On the CPU and on CUDA that is a lazy clone, which costs nothing until a write. Elsewhere it would take a copy of every
+weight for forward and another for backward. So while the recorder sees every write, weights are only borrowed: they are
+copied just before one, or when the recorder leaves.
+"""
+
+from __future__ import annotations
+
+import weakref
+
+from torch import Tensor, nn
+
+from wholebatch._exact.graph import Options
+from wholebatch._exact.run import room
+from wholebatch._torch import storage
+
+
+class Snapshots:
+    def __init__(self) -> None:
+        self.borrowed: dict[int, list[tuple[weakref.ref[Tensor], Options, bool]]] = {}  # by the id of the storage
+
+    def take(self, tensor: Tensor, options: Options, backward: bool) -> Tensor:
+        ledger, is_weight = options.ledger, isinstance(storage.base_of(tensor), nn.Parameter)
+        ledger.adopt(tensor)
+        if (copy := storage.lazy_copy(tensor)) is not None:
+            ledger.count_shared(tensor, copy)
+        # NumPy can write to host memory unseen, and a data loader to a batch once backward has read it.
+        elif (is_weight or backward) and not tensor.is_cpu and not storage.may_be_sharded(tensor):
+            copy = storage.alias(tensor)
+            self.borrowed.setdefault(id(storage.storage_of(tensor)), []).append((weakref.ref(copy), options, backward))
+        else:
+            copy = storage.copy(tensor)
+            ledger.count(copy, False, unsplit=False)
+            ledger.copied += copy.nbytes * (not backward and copy.is_cpu == (ledger.device.type == "cpu"))
+        return copy
+
+    def own(self, tensors: list[Tensor] | None = None) -> None:
+        """Copies what is borrowed from those tensors, or from any."""
+        keys = list(self.borrowed) if tensors is None else [id(storage.storage_of(tensor)) for tensor in tensors]
+        for key in keys:
+            for reference, options, backward in self.borrowed.pop(key, ()):
+                if (alias := reference()) is not None:
+                    ledger = options.ledger
+                    if options.budget is not None and alias.nbytes > ledger.real.allowance_left():
+                        room.make_room(options, room.usable(options, not backward) - ledger.real.total() - alias.nbytes)
+                    storage.assign_data(alias, storage.copy(alias))
+                    ledger.count(alias, True, unsplit=False)  # a weight's copy takes the place of its gradient

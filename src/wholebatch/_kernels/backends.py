@@ -1,0 +1,100 @@
+"""Which back end has been chosen, and which tensors it takes."""
+
+import importlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wholebatch._errors import BadValue, WholebatchError
+from wholebatch._kernels import native
+
+_choice = "auto"
+_triton: Any = None  # our module of Triton passes, while that is the choice
+
+
+def set_backend(name: str) -> None:
+    """Chooses who computes BatchNorm, for the whole process.
+
+    "portable" is PyTorch's own operators. "native" is the C++ kernel, for CPU tensors, and "auto" (the default) is that
+    if it is usable. "triton" adds Triton kernels for GPU tensors. The environment variable WHOLEBATCH_BACKEND sets the
+    initial choice. Inputs that no chosen kernel covers take the portable path.
+    """
+    global _choice, _triton
+    if name not in ("auto", "native", "portable", "triton"):
+        raise BadValue(f"the back end must be 'auto', 'native', 'portable' or 'triton', not {name!r}.")
+    if name == "native" and native.missing:
+        raise WholebatchError(f"the native kernel is unavailable: {native.missing}.")
+    _choice, _triton = name, _load_triton() if name == "triton" else None
+
+
+@contextmanager
+def kept() -> Iterator[None]:
+    """Puts the present choice back afterwards."""
+    before = _choice
+    try:
+        yield
+    finally:
+        set_backend(before)
+
+
+def _load_triton() -> Any:
+    try:
+        module = importlib.import_module("wholebatch._kernels.triton_passes")
+    except ImportError as error:
+        raise WholebatchError(
+            f"the triton back end is unavailable: {error}. PyTorch's GPU builds for Linux bring Triton with them. Use "
+            "one of those, or set_backend('auto')."
+        ) from error
+    if not (module.INTERPRETED or torch.cuda.is_available()):
+        raise WholebatchError(
+            "the triton back end is unavailable: PyTorch finds no CUDA or ROCm GPU. Use set_backend('auto'), or start "
+            "Python with TRITON_INTERPRET=1 to try the kernels slowly on the CPU."
+        )
+    return module
+
+
+def why_portable() -> str | None:
+    """Why the native kernel is off, or None if it is on."""
+    if _choice == "portable":
+        return "the portable back end was chosen"
+    if _choice != "native" and not native.missing and not native.thread_pool and torch.get_num_threads() > 1:
+        return "this PyTorch has no OpenMP pool to share, so the kernel would use one thread"
+    return native.missing
+
+
+def get_backend() -> str:
+    """It is "triton" if that was chosen, and otherwise the back end for CPU tensors, "native" or "portable"."""
+    return "triton" if _triton else "portable" if why_portable() else "native"
+
+
+def describe_backend() -> str:
+    return f"native ({native.instruction_sets[native.chosen]})" if get_backend() == "native" else get_backend()
+
+
+def kernels_on(device: torch.device, dtype: torch.dtype) -> Any:
+    """The module whose kernels take dense activations of that kind, or None if they take the portable path."""
+    if _triton is not None and _triton.takes(device, dtype):
+        return _triton
+    return native if native.takes(device, dtype) and not why_portable() else None
+
+
+def kernels_for(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Any:
+    """The same for those very tensors."""
+    if _triton is not None and _triton.covers(x, weight, bias):
+        return _triton
+    return native if native.covers(x, weight, bias) and not why_portable() else None
+
+
+def triton_on(moments: Tensor) -> Any:
+    """Our module of Triton passes, if its merge and update are to take these."""
+    return _triton if _triton is not None and _triton.reaches(moments) else None
+
+
+try:
+    set_backend(os.environ.get("WHOLEBATCH_BACKEND") or "auto")
+except WholebatchError as error:
+    raise type(error)(f"WHOLEBATCH_BACKEND: {error}") from None
