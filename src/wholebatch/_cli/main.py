@@ -80,6 +80,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--spill", metavar="DIR", help="plan as if it could spill there (default: host memory; on a CPU, nowhere)")
     add("--plot", metavar="FILE", help="draw arithmetic against memory to a .png, .svg or .pdf file")
 
+    about = "hold each feature and back end against stock PyTorch in float64 on this machine, and time them"
+    check = commands.add_parser("check", help=about, description=about, epilog="It exits with 1 on any mismatch.")
+    check.add_argument("--device", help="such as cuda:1 or cpu (default: the accelerator, if there is one)")
+    check.add_argument("--json", action="store_true", help="print JSON in place of the report")
+
     about = "show versions, the back end in use, and why the native kernel is off if it is"
     commands.add_parser("env", help=about, description=about)
     return parser

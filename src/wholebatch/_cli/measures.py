@@ -8,16 +8,16 @@ from torch import Tensor, nn
 from wholebatch._batchnorm.models import batch_norms
 
 
-def _flat(tensors: Iterable[Tensor | None]) -> Tensor:
+def flat(tensors: Iterable[Tensor | None]) -> Tensor:
     return torch.cat([torch.empty(0), *(t.detach().flatten().cpu() for t in tensors if t is not None)]).double()
 
 
 def gradients(model: nn.Module) -> Tensor:
-    return _flat(torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters())
+    return flat(torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters())
 
 
 def statistics(model: nn.Module) -> Tensor:
-    return _flat(buffer for _, layer in batch_norms(model) for buffer in (layer.running_mean, layer.running_var))
+    return flat(buffer for _, layer in batch_norms(model) for buffer in (layer.running_mean, layer.running_var))
 
 
 def cosine(actual: Tensor, expected: Tensor) -> float:

@@ -13,13 +13,19 @@ from wholebatch._cli.text import first_line
 from wholebatch._errors import BadValue, WholebatchError
 
 
+def usable(device: str) -> torch.device:
+    try:
+        probe = torch.zeros(1, device=device)
+        probe.tolist()
+    except Exception as error:
+        raise BadValue(f"cannot use --device {device}: {first_line(error)}") from None
+    return probe.device
+
+
 def check(spec: str, device: str, plot: str | None) -> None:
     if not all(spec.partition(":")):
         raise BadValue(f"MODEL must be torchvision:NAME, timm:NAME or package.module:factory, not {spec}")
-    try:
-        torch.zeros(1, device=device).tolist()
-    except Exception as error:
-        raise BadValue(f"cannot use --device {device}: {first_line(error)}") from None
+    usable(device)
     if plot and (
         Path(plot).suffix[1:].lower() not in figure().canvas.get_supported_filetypes() or not Path(plot).parent.is_dir()
     ):
