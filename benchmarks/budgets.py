@@ -41,7 +41,8 @@ class Contender:
 def race(contenders, device, rounds):
     """With glibc told to keep what is freed, as for every other timing."""
     libc = ctypes.CDLL(None)
-    libc.mallopt(_MMAP_MAX, 0), libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+    libc.mallopt(_MMAP_MAX, 0), libc.mallopt(_TRIM_THRESHOLD, -1)
+    contenders[0].step()  # the unsplit step grows the heap for all
     for _ in range(rounds):
         for contender in contenders:
             start = time.perf_counter()

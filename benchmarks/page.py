@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from wholebatch._kernels import describe_backend
+from wholebatch._kernels.backends import describe_backend
 
 DOCS = Path(__file__).parent.parent / "docs"
 

@@ -9,7 +9,8 @@ import torch
 
 from page import publish
 
-SECTIONS = ["layer", "other_inputs", "sync", "whole_step", "curve", "resnet", "models", "recording", "growth"]
+SECTIONS = ["layer", "other_inputs", "sync", "whole_step", "curve", "resnet", "models"]
+SECTIONS += ["recording", "inner_loop", "growth"]
 # glibc otherwise returns large blocks to the system on every call, and page faults swamp the timings.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**31 - 1), "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 
