@@ -41,6 +41,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs --emulate-cuda")
     if emulated and item.get_closest_marker("cuda") and (mark := item.get_closest_marker("not_emulated")):
         pytest.skip(mark.args[0])
+    if emulated and item.get_closest_marker("cuda") and "inductor" in item.name:
+        pytest.skip("Inductor's kernels need a GPU")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -151,6 +151,7 @@ def test_second_derivatives(place, affine):
         close(layer.weight.grad, oracle.weight.grad)
 
 
+@pytest.mark.not_emulated("the emulated kernels cannot take torch.func's wrappers")
 def test_transforms(place):
     layer, oracle = pair(nn.BatchNorm1d(3, track_running_stats=False), torch.float32, place)
     x = torch.randn(5, 3, device=place)

@@ -106,6 +106,7 @@ def test_a_large_mean(place, shape):
 
 
 @pytest.mark.parametrize("shape", [(65536, 4), (8, 4, 112, 112)], ids=str)
+@pytest.mark.not_emulated("the emulated kernel is the CPU's, whose sums drift where CUDA's do not")
 def test_a_large_mean_in_many_channels_last_rows(place, shape):
     torch.set_num_threads(1)
     x = (torch.randn(shape, device=place) + 1e4).movedim(1, -1).contiguous().movedim(-1, 1)

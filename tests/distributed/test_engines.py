@@ -175,6 +175,7 @@ def test_the_tracing_front_end(rank):
     same_buffers(model[rank], oracle[rank])
 
 
+@pytest.mark.not_emulated("DDP looks for unused parameters through pinned memory")
 @pytest.mark.parametrize("sizes", [(5, 3), (1, 6), (4, 0, 2)], ids=str)
 @on_ranks()
 def test_ddp_around_exact_with_ranks_as_one_batch(rank, device, sizes):

@@ -255,7 +255,7 @@ def test_one_rank_may_evaluate_or_abandon_a_window_alone(rank, sync):
 @on_ranks(4)
 def test_groups(rank, device, kind):
     mine, _ = dist.new_subgroups(2)
-    model, oracle = pair(network(), device=device, sync="full", group=2 if "size" in kind else mine)
+    model, oracle = pair(network(), sync="full", group=2 if "size" in kind else mine)
     if kind == "nn.SyncBatchNorm":
         model = copy.deepcopy(wb.convert(nn.SyncBatchNorm.convert_sync_batchnorm(wb.revert(model), mine)))
         assert model[1].process_group is mine
@@ -263,7 +263,7 @@ def test_groups(rank, device, kind):
         model
     )
     pieces = skewed([3, 1, 2, 4], 3, 2, 2, device=device)
-    check_step(model, oracle, pieces[rank // 2 * 2 :][:2], rank % 2, group=mine)
+    check_step(model.to(device), oracle.to(device), pieces[rank // 2 * 2 :][:2], rank % 2, group=mine)
 
 
 @on_ranks(4)

@@ -342,6 +342,6 @@ def test_device_memory_is_flat_in_the_batch_and_the_host_never_waits(form):
     model = Segmenter(None).cuda()
     batches = [torch.randn(n, 4, 32, 32) for n in (16, 16, 64)]
     _, small, large = (peak(model, x if form == "wrapper" else x.cuda(), form) for x in batches)
-    copies = 2 * (batches[2].nbytes - batches[1].nbytes) * (form == "block")  # emulated memory cannot be cloned lazily
+    copies = (batches[2].nbytes - batches[1].nbytes) * (form == "block")  # emulated memory cannot be cloned lazily
     assert large.peak - copies < 1.1 * small.peak < peak(model, batches[2].cuda(), "stock").peak / 8
     assert large.waits == 0

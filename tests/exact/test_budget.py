@@ -187,7 +187,7 @@ def test_spill_lowers_the_floor_and_is_counted(tmp_path):
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_refusal_changes_nothing_and_its_remedies_work(device, name, memory, form):
     one_form_if_emulated(device, form, name)
-    model, x = NETWORKS[name]().to(device), images(device, 12)[: 32 if device.type == "cpu" else 4]
+    model, x = NETWORKS[name]().to(device), images(device, 12)[: 32 if device.type == "cpu" else 8]
     a_step(model, model, x)
     before = snapshot(model), [p.grad.clone() for p in model.parameters()]
 

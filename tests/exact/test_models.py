@@ -158,6 +158,7 @@ DETECTORS = {
 
 @each_form
 @pytest.mark.parametrize("name", DETECTORS)
+@pytest.mark.not_emulated("torchvision's kernels ask the driver")
 def test_a_torchvision_detector(device, name, form):
     images = [torch.rand(3, 48 + 4 * i, 64, device=device) * (1 + i) / 3 for i in range(BATCH)]
     targets = [
@@ -250,6 +251,7 @@ def test_mmengine_initialises_a_wrapped_backbone():
 
 @each_form
 @pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.not_emulated("it needs cuDNN's CTC")
 def test_a_conformer_with_ctc(device, masked, form):
     from transformers import Wav2Vec2ConformerConfig, Wav2Vec2ConformerForCTC
 
@@ -298,6 +300,7 @@ def test_simclr_with_its_loss_inside(device, form):
 
 
 @each_form
+@pytest.mark.not_emulated("PyG asks for CUDA's version")
 def test_gin_on_a_batch_of_graphs(device, form):
     geometric = pytest.importorskip("torch_geometric")
     graphs = [geometric.data.Data(torch.randn(n, 4) + n, torch.randint(n, (2, 2 * n))) for n in (3, 5, 4, 7)]

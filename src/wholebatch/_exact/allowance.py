@@ -17,7 +17,9 @@ _MARGIN = {True: 0.03, False: 0.06}
 _COMPILED, _MOST_MARGIN = 8 * 2**20, 0.1
 # Of what is free, under "auto". At its defaults, glibc keeps freed blocks of up to 32 MiB.
 _UNTOUCHED = {True: 0.25, False: 0.1}
-_HEADROOM = 1.08  # on the least budget that an error names, since backward may have only been forecast
+# On the least budget that an error names, since backward may have only been forecast. With a spill, as an accelerator
+# always has, the least is one sweep's working set, which the forecast guesses less well.
+_HEADROOM = {True: 1.08, False: 1.2}
 _STEADY = 0.01  # of the budget, left unplanned so that a plan still serves when a step has a few more boxes
 _AFTER_RUNNING_OUT = 0.7
 _MOST_LESSONS = 64
@@ -101,7 +103,7 @@ class Allowance:
 
     def enough_for(self, least: int, *, draws: bool) -> int:
         """The budget to name, for a step that needs that many usable bytes."""
-        return math.ceil(least * _HEADROOM / (1 - self._margin(least) - _STEADY - DRAWN_WHOLE * draws))
+        return math.ceil(least * _HEADROOM[self._on_cpu] / (1 - self._margin(least) - _STEADY - DRAWN_WHOLE * draws))
 
     def holds(self, unsplit: int) -> bool:
         """Whether such a step fits unsplit."""

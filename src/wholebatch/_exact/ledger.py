@@ -89,7 +89,7 @@ class Ledger:
         self.real, self.unsplit = Tally(gradients), Tally(gradients)
         self.peak = self.unsplit_peak = self.real_peak = self.largest = 0
         self.flops = self.repeated_flops = self.spilled = 0
-        self.copied = 0  # bytes of snapshots that could not share memory. Backward will make as many again
+        self.copied = 0  # bytes of snapshots that could not share memory, and that backward will make again
         self.joined = 0  # the most bytes made whole at once for an operator, whose gradient will be whole too
         self.drawn = 0  # bytes of random numbers that were drawn whole, or would be under a larger budget
         self.trains = self.looked_ahead = False

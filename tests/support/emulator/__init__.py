@@ -227,7 +227,8 @@ def _patch_python():
     cuda.is_current_stream_capturing = lambda: False
     cuda.amp.common.amp_definitely_not_available = lambda: False
     cuda.is_bf16_supported = lambda *_, **__: True
-    cuda.current_device = cuda._exchange_device = cuda._maybe_exchange_device = lambda *_: 0
+    for name in ("current_device", "_exchange_device", "_maybe_exchange_device"):
+        setattr(cuda, name, lambda *_: 0)
     cuda.mem_get_info = lambda *_: (CAPACITY - _live, CAPACITY)
     cuda.memory_allocated = cuda.memory_reserved = lambda *_: _live
     cuda.reset_peak_memory_stats = lambda *_: vars(_most).update(peak=_live)

@@ -101,7 +101,7 @@ def _record(
         return NotImplemented
     grows = start is not None and start.grows
     from_little = grows or (recipe.blank and not operator.name.endswith("_like"))
-    if from_little and recipe.batch and recipe.made[0].layout.nbytes < starts.SMALL:
+    if from_little and recipe.batch and starts.is_small(recipe.made[0].layout.nbytes, options, backward):
         return NotImplemented
     loose = loose and (start is None or grows)
     ledger, learns, parameter = options.ledger, 0, 0

@@ -32,7 +32,7 @@ class Snapshots:
         else:
             copy = storage.copy(tensor)
             ledger.count(copy, False, unsplit=False)
-            ledger.copied += copy.nbytes * (not backward and copy.is_cpu == (ledger.device.type == "cpu"))
+            ledger.copied += copy.nbytes * (not backward and copy.is_cpu and ledger.device.type == "cpu")
         return copy
 
     def own(self, tensors: list[Tensor] | None = None) -> None:

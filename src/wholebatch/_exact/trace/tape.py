@@ -151,6 +151,8 @@ class Tape:
     def _settle(self, gradients: bool, leaving: Collection[Any]) -> None:
         live = (buffer for buffer in self._live() if buffer not in leaving)
         wanted = [buffer for buffer in live if (gradients and buffer.backward) or buffer.is_reachable()]
+        if not gradients and self.scope.options.budget is not None:  # the plan must know what room the copies take
+            self.snapshots.own()
         self._realise(wanted, True, ends=True)
         self.deferring = False
         self.scope.settled()
