@@ -47,7 +47,7 @@ MUTATIONS = {
     ),
     "the snapshot of a real tensor": (
         "_exact/trace/deferral.py",
-        "tape.snapshots.take(tensor, options, backward)",
+        "tape.snapshots.take(tensor, options, backward, lazily=not aside)",
         "tensor",
         "exact/test_cases.py",
     ),

@@ -130,3 +130,17 @@ def test_a_device_with_no_kernel_for_the_moments_and_no_float64(prepare):
 def test_which_devices_have_float64(kind, has_fp64, wide):
     with mock.patch.object(torch.xpu, "get_device_properties", return_value=SimpleNamespace(has_fp64=has_fp64)):
         assert torch.finfo(moments.widest.__wrapped__(torch.device(kind))).bits == wide
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_running_statistics_that_are_parameters(device, form):
+    def loop(model, call):
+        for key in ("running_mean", "running_var"):
+            setattr(model.bn, key, nn.Parameter(getattr(model.bn, key), requires_grad=False))
+        model.to(device).eval()
+        with torch.no_grad():
+            y = call(data().to(device))
+        model.train(), call(data()[:2].to(device) + 5).sin().sum().backward()
+        return y
+
+    agree(form, Small(), loop)

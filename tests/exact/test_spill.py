@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 from contextlib import contextmanager, suppress
 
@@ -144,3 +145,17 @@ def test_the_file_returns_what_was_put_in(tmp_path, actions):
     file.tidy()
     file.worker.submit(lambda _: None).result()
     assert files(tmp_path)[0].st_size == 0
+
+
+def test_a_thread_can_spill_after_the_main_one_has_returned(tmp_path):
+    program = f"""
+import threading, torch, wholebatch as wb
+from torch import nn
+model = nn.Sequential(*(layer for _ in range(2) for layer in (nn.Linear(4, 4), nn.BatchNorm1d(4))))
+def step():
+    wb.Exact(model, 2, spill={str(tmp_path)!r})(torch.randn(8, 4)).sum().backward()
+    print(wb.explain(model).spilled_bytes > 0)
+step()
+threading.Thread(target=lambda: (threading.main_thread().join(), step())).start()
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "True\nTrue\n"

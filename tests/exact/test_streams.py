@@ -91,3 +91,22 @@ def test_the_emulator_catches_a_wait_that_is_removed(exact, owner, name, broken,
     faults, streams.faults[:] = set(streams.faults), []
     torch.cuda.synchronize()
     assert any(words in fault for fault in faults), faults
+
+
+@pytest.mark.parametrize("settings", [{"microbatch": 4}, {"microbatch": 4, "memory": "1GiB"}], ids=str)
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("read_in_block", [False, True])
+def test_work_asked_for_on_the_users_stream_is_ready_there(settings, training, read_in_block):
+    model, x, side = Residual().cuda().train(training), images("cuda", 8), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with wb.exact(model, **settings), torch.no_grad():
+        with torch.cuda.stream(side):
+            y = model(x * 2)
+        if read_in_block:
+            streams.default.wait_stream(side)
+            y.cpu()
+    with torch.cuda.stream(side):
+        y.cos(), model.stem[1].running_mean.cos()
+    del y
+    assert not streams.faults
+    torch.cuda.synchronize()

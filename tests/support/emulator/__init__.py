@@ -119,7 +119,9 @@ def _up(tensor):
 
 def _down(tensor):
     blank = torch.empty(0, dtype=tensor.dtype, device="cpu")
-    return blank.set_(tensor.untyped_storage().host, tensor.storage_offset(), tensor.shape, tensor.stride())
+    blank.set_(tensor.untyped_storage().host, tensor.storage_offset(), tensor.shape, tensor.stride())
+    C._set_conj(blank, tensor.is_conj()), C._set_neg(blank, tensor.is_neg())
+    return blank
 
 
 def _cudnn_batch_norm(*args):
@@ -222,8 +224,9 @@ def _load_hooks(folder):
 def _patch_python():
     cuda, clone = torch.cuda, torch.UntypedStorage.clone
     cuda._lazy_init, cuda.set_device = lambda *_: None, lambda *_: None  # the compiler tells them apart by identity
-    for name in ("Stream", "Event", "stream", "current_stream", "synchronize"):
+    for name in ("Stream", "Event", "stream", "current_stream", "default_stream", "synchronize"):
         setattr(cuda, name, getattr(streams, name))
+    torch.Tensor.record_stream = lambda tensor, stream: tensor.untyped_storage().uses.recorded.add(stream)
     cuda.is_current_stream_capturing = lambda: False
     cuda.amp.common.amp_definitely_not_available = lambda: False
     cuda.is_bf16_supported = lambda *_, **__: True

@@ -67,6 +67,10 @@ def current_stream(device=None):
     return getattr(_current, "stream", default)
 
 
+def default_stream(device=None):
+    return default
+
+
 @contextlib.contextmanager
 def stream(other):
     before = current_stream()
@@ -87,7 +91,7 @@ class Uses:
     """Who has read and written one storage, and when."""
 
     def __init__(self):
-        self.home, self._times = current_stream(), {}
+        self.home, self.recorded, self._times = current_stream(), set(), {}
 
     def note(self, by, writes, what, low=0, high=math.inf):
         for (other, wrote, start, end), (time, earlier) in list(self._times.items()):
@@ -97,4 +101,6 @@ class Uses:
         self._times[by, writes, low, high] = by.clock.get(by, 0), what
 
     def free(self):
+        for other in self.recorded:  # the allocator holds the memory back until these have caught up
+            self.home.wait_stream(other)
         self.note(self.home, True, "the reuse of freed memory")

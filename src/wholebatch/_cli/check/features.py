@@ -16,6 +16,7 @@ import wholebatch as wb
 from wholebatch._cli.check.networks import Sequences, randomised, resnet
 from wholebatch._cli.check.results import Forward, Result, attempted, compared, full_precision, oracle, outcome, skipped
 from wholebatch._cli.text import first_line
+from wholebatch._exact.spill.lanes import lanes_of
 from wholebatch._kernels.moments import widest
 
 
@@ -82,6 +83,24 @@ def _no_gradients(forward: Forward) -> Forward:
     return lambda model, x: torch.no_grad()(forward)(model, x).requires_grad_()
 
 
+def _on_a_side_stream(model: nn.Module, x: Tensor) -> Any:
+    if not x.is_cuda or lanes_of(x.device)[0].stream is None:
+        return _no_gradients(functools.partial(_exact, microbatch=3))(model, x)
+    stream, current = torch.cuda.Stream(x.device), torch.cuda.current_stream(x.device)
+    stream.wait_stream(current)
+    with wb.exact(model, 3), torch.cuda.stream(stream), torch.no_grad():
+        y = model(x)
+    current.wait_stream(stream)
+    return y.requires_grad_()
+
+
+def _changing_weights(model: nn.Module, x: Tensor, forward: Forward = _plain) -> Tensor:
+    """Backward recomputes the first layer, which must then have its weights as they were."""
+    y = forward(model, x)
+    next(model.parameters()).data.mul_(2)
+    return y
+
+
 def _cases(folder: str) -> Iterator[Case]:
     layer, images = functools.partial(nn.BatchNorm2d, 37), (8, 37, 9, 11)
     network, pictures = functools.partial(resnet, 8, (1, 1), 10), (8, 3, 32, 32)
@@ -111,6 +130,9 @@ def _cases(folder: str) -> Iterator[Case]:
     yield Case("exact, memory='auto'", network, pictures, _exact)
     yield Case("exact, memory=0.5", network, (32, 3, 32, 32), functools.partial(_exact, memory=0.5))
     yield Case("exact, spilling to a directory", network, pictures, functools.partial(split, spill=folder))
+    yield Case("exact, a side stream", network, pictures, _on_a_side_stream, _no_gradients(_plain))
+    changing = functools.partial(_changing_weights, forward=functools.partial(_exact, memory=0.5))
+    yield Case("exact, weights that change", network, (32, 3, 32, 32), changing, _changing_weights)
     yield Case("Exact, micro-batches of 1", network, pictures, lambda m, x: wb.Exact(m, 1)(x))
     for kind in ("attention", "GRU", "LSTM", "grid_sample"):
         yield Case(f"exact, {kind} and RMSNorm", functools.partial(Sequences, kind), (8, 12, 32), split)

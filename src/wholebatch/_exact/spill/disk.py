@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import os
+import queue
 import sys
 import tempfile
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import IO, Any
 
 import torch
@@ -105,11 +106,21 @@ class _Worker:
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file: Any = file
-        self._thread = ThreadPoolExecutor(1, "wholebatch-spill")
+        self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._busy = threading.RLock()
+        # An executor would refuse work from a thread that trains on after the main one has returned.
+        threading.Thread(target=self._serve, name="wholebatch-spill", daemon=True).start()
 
     def submit(self, job: Callable[..., None], *arguments: Any) -> Job:
-        return self._thread.submit(self._run, job, [arguments])
+        self._jobs.put((future := Job(), job, [arguments]))
+        return future
+
+    def _serve(self) -> None:
+        for future, job, arguments in iter(self._jobs.get, None):
+            try:
+                future.set_result(self._run(job, arguments))
+            except Exception as error:
+                future.set_exception(error)
 
     def _run(self, job: Callable[..., None], arguments: list[Any]) -> OSError | None:
         """It lets go of the job's tensors before anyone hears that it has ended. A traceback would hold them."""
@@ -148,7 +159,8 @@ class _Worker:
 
     def close(self, owner: int) -> None:
         if os.getpid() == owner:  # a DataLoader worker forked meanwhile holds the file open too
-            self._thread.shutdown(wait=False, cancel_futures=True)
-            with self._busy:
+            self._jobs.put(None)
+            with self._busy:  # any job that is left then fails, and nobody waits for it
                 self._file.truncate(0)
+                self._file.close()
         self._file.close()

@@ -106,10 +106,11 @@ def _record(
     loose = loose and (start is None or grows)
     ledger, learns, parameter = options.ledger, 0, 0
     inputs: list[Value | Tensor] = []
+    aside = bool(recipe.made) and tape.streams.note(recipe.made[0].layout.device)
     for read in recipe.reads:
         tensor, source = tensors[read.position], values.get(read.position)
         if source is None:
-            inputs.append(tape.snapshots.take(tensor, options, backward))
+            inputs.append(tape.snapshots.take(tensor, options, backward, lazily=not aside))
             if read.split is None:
                 learns, parameter = (
                     learns + tensor.nbytes * tensor.requires_grad,

@@ -22,12 +22,14 @@ from wholebatch._exact.trace.operators import Operator, operator_of
 from wholebatch._exact.trace.recipes import Start
 from wholebatch._exact.trace.scope import Scope, running_module
 from wholebatch._exact.trace.standins import Buffer, StandIn, is_split, mark_of, tensors_in
+from wholebatch._exact.trace.streams import side_stream
 from wholebatch._exact.trace.tape import Tape
 from wholebatch._torch import dispatch, internals, nodes, storage
 
 _MOST_CALLS = 8  # of the model with no backward pass, before what they returned is computed: SwAV takes 8 views
 _FEWEST_TO_PRUNE = 4096
 _EXPANSIONS = batchnorm.EXPANSIONS | recurrent.EXPANSIONS
+_PLAIN = Tensor, torch.nn.Parameter
 _COUNT = torch.ops.aten.add_.Tensor
 
 
@@ -116,10 +118,8 @@ class Recorder(dispatch.Mode):
         if func is _COUNT and Buffer not in map(type, marks) and not args[0].dim():
             self.counted = batchnorm.note_count(self, args[0])
         expand = draws.draw if operator.random and operator.rule else _EXPANSIONS.get(operator.name)
-        if self.tape.snapshots.borrowed and (operator.written or operator.communicates):
-            written = [x for key, x in zip(operator.arguments, args, strict=False) if key in operator.written]
-            targets = tensors if operator.communicates else tensors_in((*written, *kwargs.values()))
-            self.tape.before_writing([tensor for tensor in targets if tensor.layout is torch.strided])
+        if (operator.written or operator.communicates) and tensors and not tensors[0].is_cpu and self.tape.used:
+            self._before_writing(operator, args, kwargs, tensors)
         if operator.resizes:
             storage.stop_sharing(tensors)
         if marks or expand or operator.communicates or in_backward or self._moving or operator.name in starts.NAMES:
@@ -131,6 +131,18 @@ class Recorder(dispatch.Mode):
                 if marks or start or operator.communicates:
                     return self.call(operator, arguments, start)
         return self._run(operator, args, kwargs, tensors)
+
+    def _before_writing(self, operator: Operator, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> None:
+        if not operator.communicates:
+            written = [x for key, x in zip(operator.arguments, args, strict=False) if key in operator.written]
+            tensors = tensors_in((*written, *kwargs.values()))
+        tensors = [tensor for tensor in tensors if tensor.layout is torch.strided and mark_of(tensor) is None]
+        self.tape.before_writing(tensors)
+        shared = [tensor for tensor in tensors if type(tensor) in _PLAIN and storage.is_lazy_copy(tensor)]
+        if shared and (operator.name == "record_stream" or side_stream(shared[0].device) is not None):
+            self.tape.streams.distrust(shared[0].device)  # the allocator ignores `record_stream` on shared memory
+            storage.stop_sharing(shared)  # CUDA copies on the default stream, unordered with this write
+            torch.cuda.synchronize(shared[0].device)
 
     def _open_step(self, device: torch.device) -> None:
         dispatch.under(None, self.scope.open_step, device)

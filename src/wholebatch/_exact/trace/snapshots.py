@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import weakref
 
+import torch
 from torch import Tensor, nn
 
 from wholebatch._exact.graph import Options
@@ -16,21 +17,28 @@ from wholebatch._exact.run import room
 from wholebatch._torch import storage
 
 
+def _may_change_unseen(tensor: Tensor) -> bool:
+    """NumPy can write to host memory, BatchNorm's kernels to running statistics, and FSDP to its weights' storages."""
+    return tensor.is_cpu or (tensor.dim() < 2 and not tensor.requires_grad) or storage.may_be_sharded(tensor)
+
+
 class Snapshots:
     def __init__(self) -> None:
         self.borrowed: dict[int, list[tuple[weakref.ref[Tensor], Options, bool]]] = {}  # by the id of the storage
 
-    def take(self, tensor: Tensor, options: Options, backward: bool) -> Tensor:
+    def take(self, tensor: Tensor, options: Options, backward: bool, *, lazily: bool) -> Tensor:
+        """Not `lazily` on a side stream: CUDA would make the copy on the default one, unordered with the write."""
         ledger, is_weight = options.ledger, isinstance(storage.base_of(tensor), nn.Parameter)
         ledger.adopt(tensor)
-        if (copy := storage.lazy_copy(tensor)) is not None:
+        if lazily and (copy := storage.lazy_copy(tensor)) is not None:
             ledger.count_shared(tensor, copy)
-        # NumPy can write to host memory unseen, and a data loader to a batch once backward has read it.
-        elif (is_weight or backward) and not tensor.is_cpu and not storage.may_be_sharded(tensor):
+        elif (is_weight or backward) and not _may_change_unseen(tensor):
             copy = storage.alias(tensor)
             self.borrowed.setdefault(id(storage.storage_of(tensor)), []).append((weakref.ref(copy), options, backward))
         else:
             copy = storage.copy(tensor)
+            if not lazily and copy.is_cuda:  # which is where it will most likely be read
+                copy.record_stream(torch.cuda.default_stream(copy.device))
             ledger.count(copy, False, unsplit=False)
             ledger.copied += copy.nbytes * (not backward and copy.is_cpu and ledger.device.type == "cpu")
         return copy

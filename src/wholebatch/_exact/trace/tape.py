@@ -18,6 +18,7 @@ from wholebatch._exact.trace import updates
 from wholebatch._exact.trace.scope import Scope
 from wholebatch._exact.trace.snapshots import Snapshots
 from wholebatch._exact.trace.standins import MARK, Buffer, StandIn, mark_of, unguard
+from wholebatch._exact.trace.streams import Streams
 from wholebatch._torch import dispatch, nodes, storage
 
 
@@ -29,7 +30,7 @@ class Tape:
         self.lock = threading.RLock()  # autograd has a thread for each device
         self.deferring = False  # Python may hold a stand-in
         self.used = False  # it has made one
-        self.snapshots = Snapshots()
+        self.snapshots, self.streams = Snapshots(), Streams()
         self.updates: list[updates.Update] = []
         self.backward: Callable[[], Any] = lambda: None  # a weak reference to the backward pass being recorded
         self._sums: list[weakref.ref[Op]] = []
@@ -91,7 +92,13 @@ class Tape:
     def before_writing(self, tensors: list[Tensor] | None = None) -> None:
         """Those tensors may be about to change, or with None any."""
         if self.snapshots.borrowed:
-            self._run(self.snapshots.own, tensors)
+            self._run(self._own, tensors)
+
+    def _own(self, tensors: list[Tensor] | None = None) -> None:
+        if self.snapshots.borrowed:
+            self.streams.wait()
+            self.snapshots.own(tensors)
+            self.streams.wait()
 
     def abandon(self) -> None:
         """Forgets what waits. The running statistics stay as they were."""
@@ -152,12 +159,12 @@ class Tape:
         live = (buffer for buffer in self._live() if buffer not in leaving)
         wanted = [buffer for buffer in live if (gradients and buffer.backward) or buffer.is_reachable()]
         if not gradients and self.scope.options.budget is not None:  # the plan must know what room the copies take
-            self.snapshots.own()
+            self._own()
         self._realise(wanted, True, ends=True)
         self.deferring = False
         self.scope.settled()
         if not leaving:  # those would hold the whole backward pass for a moment longer
-            self.snapshots.own()
+            self._own()
         storage.end_snapshots()
 
     def due(self) -> list[Op]:
@@ -179,6 +186,7 @@ class Tape:
         scope, in_backward = self.scope, self.backward() is not None
         in_forward = scope.options.budget is not None and not in_backward and scope.is_in_forward()
         try:
+            self.streams.wait()
             moment = Moment(in_forward, in_backward, ends, not everything, scope.name)
             real = dict(zip(values, compute(due, values, scope.options, moment), strict=True))
         except BaseException as error:
@@ -188,3 +196,4 @@ class Tape:
             value.options.ledger.count(real[value], buffer.backward and not value.layout.batch)
             dispatch.under(None, buffer.become, real[value])
         updates.make(taken)
+        self.streams.wait(real.values())
