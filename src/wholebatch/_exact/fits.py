@@ -101,8 +101,10 @@ class Fits:
     def find(self, call: Call, holds: Callable[[int], bool]) -> Fit | None:
         for key, slack in zip(call, (1, _SLACK), strict=True):
             if (fit := self._known.get(key)) is not None:
-                nbytes = fit.report.unsplit_bytes
-                needed = max(nbytes, sum(size for _, size in self._held()) + nbytes // fit.calls)
+                nbytes, held = fit.report.unsplit_bytes, self._held()
+                needed = max(nbytes, sum(size for _, size in held) + nbytes // fit.calls)
+                # An unrecorded call cannot give its memory back, so one that was not expected leaves room for more.
+                needed *= 2 if len(held) >= fit.calls else 1
                 return fit if holds(slack * needed) else None
         return None
 

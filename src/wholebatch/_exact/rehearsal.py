@@ -64,6 +64,8 @@ class Rehearsal:
             x = dispatch.under(
                 None, recorder.defer, operator_of(torch.ops.aten.zeros.default), made, Start(None, shape[0])
             )
+            if x is NotImplemented and shape[0] > 1:  # so small that it is simply made
+                x = torch.zeros(**made)  # type: ignore[call-overload]
             outputs = [y for y in tensors_of(model(x)) if y.requires_grad] if x is not NotImplemented else []
             if outputs:
                 self._forward = self._forecast(recorder.tape, outputs)
