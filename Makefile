@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-BUILD_INPUTS := pyproject.toml $(wildcard src/wholebatch/_kernels/csrc/*)
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/wholebatch/_kernels/csrc/*)
 
 .PHONY: demo test lint bench evidence
 
