@@ -1,6 +1,7 @@
 """Real training in Lightning, transformers' Trainer and Accelerate, against a plain loop on stock BatchNorm."""
 
 import copy
+import importlib
 import os
 import subprocess
 import sys
@@ -275,6 +276,14 @@ def test_lightning_updates_once_a_step_and_leaves_the_model_free_between_steps(a
     assert (len(forwards) > 3) == automatic
     train_oracle(oracle, data[:6].split(2))
     same_buffers(net, oracle)
+
+
+@pytest.mark.parametrize("name", ["lightning.pytorch", "pytorch_lightning"])
+def test_either_lightning_takes_the_callback_with_no_list(name):
+    from wholebatch.integrations.lightning import WholeBatchCallback
+
+    callback = WholeBatchCallback()
+    assert callback in importlib.import_module(name).Trainer(callbacks=callback, logger=False).callbacks
 
 
 def test_lightning_refuses_deepspeed(tmp_path):

@@ -12,10 +12,12 @@ from wholebatch._distributed.ranks import Group
 from wholebatch._errors import WholebatchError
 from wholebatch.integrations._steps import StepWindows
 
-if TYPE_CHECKING or importlib.util.find_spec("lightning") or not importlib.util.find_spec("pytorch_lightning"):
+if TYPE_CHECKING:
     from lightning.pytorch import Callback
-else:
-    from pytorch_lightning import Callback
+else:  # Lightning comes under two names, and each one's Trainer knows only its own class
+    _names = [name for name in ("lightning", "pytorch_lightning") if importlib.util.find_spec(name)] or ["lightning"]
+    _homes = [importlib.import_module("lightning.pytorch" if name == "lightning" else name) for name in _names]
+    Callback = type("Callback", tuple(home.Callback for home in _homes), {})
 
 __all__ = ["WholeBatchCallback"]
 
