@@ -10,7 +10,7 @@ from wholebatch._cli.check import costs, features, ranks
 from wholebatch._cli.check.processes import in_processes
 from wholebatch._cli.check.results import judged
 from wholebatch._cli.main import main
-from wholebatch._kernels import native
+from wholebatch._kernels import checked, native
 
 
 @pytest.fixture
@@ -38,9 +38,9 @@ def test_a_wrong_number_fails_and_is_named(capsys, monkeypatch):
 
 
 @pytest.mark.usefixtures("brief")
-@pytest.mark.parametrize("fault", [lambda *_: 1 / 0, lambda x, *_: (x * torch.nan, torch.ones(3, 37).double())])
+@pytest.mark.parametrize("fault", [lambda *_: 1 / 0, lambda _, x, eps: (x * torch.nan, torch.ones(3, 37).double())])
 def test_an_error_or_a_nan_fails_one_check_and_the_rest_go_on(capsys, monkeypatch, fault):
-    monkeypatch.setattr(native, "forward", fault)
+    monkeypatch.setattr(checked.Call, "forward", fault)
     assert main(["check", "--device", "cpu"]) == 1
     assert "6 passed, 2 failed and 0 skipped" in capsys.readouterr().out
 

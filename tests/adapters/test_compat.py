@@ -14,7 +14,7 @@ from torchgpipe import GPipe
 
 import wholebatch as wb
 from batchnorm.test_checkpointing import KINDS, plain_network
-from support.oracle import close, loss, network, randomised, same_buffers, same_step, skewed, step, updates
+from support.oracle import close, loss, network, randomised, same_buffers, same_step, skewed, step, unrecorded, updates
 from wholebatch.compat import DeferredBatchNorm, is_recomputing, patch_batchnorm, patch_deferred_batch_norm
 
 defer = DeferredBatchNorm.convert_deferred_batch_norm
@@ -186,7 +186,7 @@ def test_inside_real_pipelines(engine, deferral, checkpoint):
         else:
             step(pipeline, x)
         # Each layer's oracle is the stock layer on everything that it saw.
-        with wb.paused(oracle):
+        with unrecorded(oracle):
             seen = torch.cat([oracle[:4](piece) for piece in x.chunk(3)])
         oracle[:2](x), oracle[4](seen)
         same_buffers(model, oracle)

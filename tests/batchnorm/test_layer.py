@@ -236,3 +236,43 @@ def test_bad_input_names_the_layer_and_changes_nothing(x, words):
 def test_a_bad_eps():
     with pytest.raises(ValueError, match="eps=0"):
         wb.BatchNorm1d(3, eps=0)(torch.randn(4, 3))
+
+
+def _narrower(layer):
+    for tensor in (layer.weight, layer.bias, layer.running_mean, layer.running_var):
+        tensor.data = tensor.data[:2]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: [setattr(x, "data", x.data * 2) for x in (layer.weight, layer.running_var)],
+        lambda layer: setattr(layer.weight, "data", torch.rand(6, dtype=layer.weight.dtype)[::2]),
+        lambda layer: setattr(layer, "momentum", None),
+        lambda layer: setattr(layer, "eps", 0.5),
+        lambda layer: setattr(layer, "track_running_stats", False),
+        lambda layer: layer.requires_grad_(False),
+        _narrower,
+    ],
+)
+def test_a_call_like_the_last_notices_what_has_changed(change):
+    wb.set_backend("native")
+    layer, oracle = pair(nn.BatchNorm2d(3), torch.float32)
+    x = torch.randn(4, 3, 2, 2)
+    same_step(layer, oracle, x)
+    change(layer), layer.zero_grad()
+    change(oracle), oracle.zero_grad()
+    oracle.weight.data = layer.weight.data.double()
+    for layout in (torch.contiguous_format, torch.channels_last):
+        same_step(layer, oracle, x[:, : len(layer.weight)].contiguous(memory_format=layout))
+
+
+@pytest.mark.parametrize("freed", ["weight", "running_var", "input", "weight, before backward"])
+def test_a_call_like_the_last_never_reads_freed_memory(freed):
+    wb.set_backend("native")
+    layer, x = wb.BatchNorm1d(3), torch.randn(4, 3, requires_grad=True)
+    layer(x).backward(x.detach())
+    y = layer(x)
+    getattr(layer, freed.partition(",")[0], x).untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match=r"allocated|storage"):
+        y.backward(torch.ones(4, 3)) if "backward" in freed else layer(x)

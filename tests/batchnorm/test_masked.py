@@ -1,5 +1,7 @@
 """`masked`. The oracle is stock BatchNorm on the real positions alone."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 
@@ -248,3 +250,35 @@ def test_under_exact(device, microbatch):
         assert not actual.transpose(1, 2)[~mask].any()
     same_gradients(model, oracle)
     same_buffers(model, oracle)
+
+
+def rows_left(layer):
+    return int(layer(torch.ones(6, 4)).any(1).sum())
+
+
+def test_each_thread_has_its_own_mask_and_none_outlives_its_block():
+    layer, both = wb.BatchNorm1d(4).eval(), threading.Barrier(2, timeout=30)
+
+    def other():
+        with wb.masked(layer, torch.arange(6) < 4):
+            both.wait(), both.wait()  # the first thread's block ends meanwhile
+            return rows_left(layer)
+
+    with ThreadPoolExecutor(2) as threads:
+        with wb.masked(layer, torch.arange(6) < 2):
+            second = threads.submit(other)
+            both.wait()
+            assert (rows_left(layer), threads.submit(rows_left, layer).result()) == (2, 6)
+        assert rows_left(layer) == 6
+        both.wait()
+        assert (second.result(), rows_left(layer)) == (4, 6)
+
+
+def test_a_thread_that_works_for_the_models_call_shares_its_mask():
+    class Pipeline(nn.Sequential):
+        def forward(self, x):
+            with ThreadPoolExecutor(1) as worker:
+                return worker.submit(self[0], x).result()
+
+    with wb.masked(model := Pipeline(wb.BatchNorm1d(4)).eval(), torch.arange(6) < 2):
+        assert rows_left(model) == 2

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import wholebatch as wb
 from exact.test_steps import Net, batch, check, twins
-from support.oracle import STOCK, TOLERANCE, close, pair, same_buffers, same_gradients, skewed, step
+from support.oracle import STOCK, TOLERANCE, close, pair, same_buffers, same_gradients, skewed, step, unrecorded
 
 
 @settings(max_examples=300)
@@ -33,7 +33,7 @@ def test_any_shape_stride_dtype_and_split(shape, sizes, dtype, options, backend,
     layer, oracle = pair(STOCK[rank](shape[0], **options), torch.promote_types(dtype, torch.float32))
     order = data.draw(st.permutations(range(rank)))
     pieces = [torch.empty_permuted(x.shape, order, dtype=dtype).copy_(x) for x in skewed(sizes, *shape)]
-    with wb.accumulate(layer), wb.paused(oracle):
+    with wb.accumulate(layer), unrecorded(oracle):
         for x in pieces:
             for actual, expected in zip(step(layer, x), step(oracle, x.double().contiguous()), strict=True):
                 close(actual, expected)

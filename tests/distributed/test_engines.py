@@ -13,7 +13,18 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import wholebatch as wb
-from support.oracle import close, loss, network, pair, randomised, same_buffers, same_gradients, skewed, updates
+from support.oracle import (
+    close,
+    loss,
+    network,
+    pair,
+    randomised,
+    same_buffers,
+    same_gradients,
+    skewed,
+    unrecorded,
+    updates,
+)
 from support.pool import identical_everywhere, on_ranks, sum_gradients
 
 
@@ -23,7 +34,7 @@ def train_oracle(oracle, batches, criterion=loss):
     hooks = [
         layer.register_forward_pre_hook(lambda layer, args: seen[layer].append(args[0].detach())) for layer in seen
     ]
-    with wb.paused(oracle):
+    with unrecorded(oracle):
         for x in batches:
             criterion(oracle(x.double())).backward()
     for hook, (layer, inputs) in zip(hooks, seen.items(), strict=True):

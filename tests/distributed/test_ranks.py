@@ -27,6 +27,7 @@ from support.oracle import (
     snapshot,
     step,
     unchanged,
+    unrecorded,
     updates,
 )
 from support.pool import identical_everywhere, on_ranks, sum_gradients
@@ -164,7 +165,7 @@ def test_ranks_and_micro_batches_and_checkpointing(rank, device, reentrant):
     model, oracle = pair(network(), device=device, sync="full")
     rounds = [skewed(sizes, 3, 2, 2, device=device) for sizes in ([3, 1, 2], [0, 4, 1], [2, 2, 0])]
     seen = []
-    with wb.accumulate(model), wb.paused(oracle):
+    with wb.accumulate(model), unrecorded(oracle):
         for pieces in rounds:
             check_step(model, oracle, pieces, rank, partial(checkpoint, model, use_reentrant=reentrant))
             seen.append(oracle[:4](torch.cat(pieces)))

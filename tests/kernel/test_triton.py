@@ -156,7 +156,7 @@ def test_windows_checkpoints_masks_and_second_derivatives():
     same_buffers(layer, oracle)
 
 
-@pytest.mark.parametrize("settings", [{"microbatch": 3}, {"memory": 0.7}], ids=str)
+@pytest.mark.parametrize("settings", [{"microbatch": 3}, {"microbatch": 4, "memory": "1GiB"}], ids=str)
 @pytest.mark.parametrize("converted", [False, True])
 def test_exact_fuses_and_gives_the_oracles_numbers(settings, converted, monkeypatch):
     model, x, fused, normalise = Residual().to(DEVICE), images(DEVICE, 8)[::4], Counter(), passes.normalise

@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -89,6 +90,17 @@ def same_step(model, oracle, x, forward=None, dtype=None):
         close(actual, expected, dtype)
     same_gradients(model, oracle, dtype)
     same_buffers(model, oracle, dtype)
+
+
+@contextmanager
+def unrecorded(oracle):
+    """Its stock layers leave their buffers alone, by stock's own switch."""
+    layers = [layer for layer in oracle.modules() if getattr(layer, "track_running_stats", False)]
+    for layer in layers:
+        layer.track_running_stats = False
+    yield
+    for layer in layers:
+        layer.track_running_stats = True
 
 
 def snapshot(model):

@@ -138,3 +138,36 @@ def test_accumulation_shows_behind_updates_that_were_moved_into_replays():
 def test_a_traced_model():
     model = torch.jit.trace(network(), torch.randn(8, 3, 2, 2))
     assert kinds(audited(model, [8, 8])) == {"repeated-update"}
+
+
+@pytest.mark.parametrize("model", [nn.Linear(3, 3), network()], ids=["none there", "none called"])
+def test_it_says_when_it_saw_none(model):
+    with wb.audit(model) as report:
+        pass
+    assert "saw no BatchNorm" in str(report)
+    assert "no fault" in str(audited(network().eval(), [2]))
+
+
+def test_the_remedy_for_small_batches_is_a_line_that_works():
+    model = network()
+    (finding, *_), names = audited(model, [2]).findings, {"wholebatch": wb, "model": model, "audited": audited}
+    exec(f"{finding.remedy}\n    report = audited(model, [8])", names)
+    assert "wholebatch.exact" in finding.remedy
+    assert kinds(names["report"]) == set()
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("settings", [{"microbatch": 2}, {}, {"microbatch": 3, "memory": "1GiB"}], ids=str)
+@pytest.mark.parametrize("convert", [lambda model: model, wb.convert], ids=["stock", "converted"])
+@pytest.mark.parametrize("kind", [None, "reentrant", "non-reentrant", "nested mixed", "selective, saving convolutions"])
+def test_nothing_false_under_exact(kind, convert, settings):
+    model = convert(plain_network())
+    forward = model if kind is None else KINDS[kind](model)
+    for _ in range(2):
+        with wb.exact(model, **settings):
+            assert kinds(audited(model, [8], forward)) == set()
+        with wb.audit(model) as report, wb.exact(model, **settings):
+            step(forward, torch.randn(8, 3, 2, 2))
+        assert kinds(report) == set()
+    with wb.exact(model, **settings):
+        assert kinds(audited(model, [8, 4], forward)) == {"repeated-update", "small-batch"}

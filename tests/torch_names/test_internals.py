@@ -1,13 +1,19 @@
 """What we assume of PyTorch's private names. A failure here says that PyTorch has changed."""
 
+import contextlib
 import subprocess
 import sys
+import threading
+from datetime import timedelta
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
+from support.pool import on_ranks
 from wholebatch._torch import dispatch, internals, regions
 
 
@@ -143,3 +149,83 @@ def test_flattening_copies(count):
 def test_a_missing_name_says_which_version_is_needed():
     program = "import torch; del torch._C._current_graph_task_id; import wholebatch"
     assert "needs PyTorch 2." in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+
+
+def test_the_running_modules_are_found():
+    class Inner(nn.Module):
+        def forward(self, x):
+            return list(internals.calls()), internals.is_in_a_call(threading.get_ident())
+
+    model = nn.Sequential(Inner())
+    assert model(1) == ([(model[0], (1,)), (model, (1,))], True)
+    assert not internals.is_in_a_call(threading.get_ident())
+
+
+def test_vmap_is_recognised_beneath_grad():
+    seen = []
+    torch.vmap(torch.func.grad(lambda x: (seen.append(internals.is_vmapped(x)), x.sum())[1]))(torch.ones(2, 3))
+    torch.func.grad(lambda x: (seen.append(internals.is_vmapped(x)), x.sum())[1])(torch.ones(3))
+    assert seen == [True, False]
+
+
+def test_our_hooks_run_around_a_forward_that_raises_and_can_be_taken_off():
+    layer, seen = nn.Linear(2, 2), []
+    internals.set_hooks(layer, lambda *_: seen.append("before"), lambda *_: seen.append("after"))
+    with pytest.raises(RuntimeError):
+        layer(torch.ones(3))
+    internals.set_hooks(layer, None, None)
+    layer(torch.ones(2))
+    assert seen == ["before", "after"]
+
+
+def test_foreach_arithmetic_and_the_fused_sums():
+    x, dy, ones = torch.randn(5, 3), torch.randn(5, 3), torch.ones(3)
+    sums = internals.batch_norm_sums(dy, x, ones, 4 * ones, ones / 2, 0.0)
+    torch.testing.assert_close(sums, (dy.sum(0), (dy * (x - 1) / 2).sum(0)))
+    internals.accumulate_all([ones], internals.multiply_all([ones * 2], [ones * 3]))
+    assert ones.tolist() == [7] * 3
+
+
+@on_ranks(2, timeout=77)
+def test_a_groups_timeout_and_devices(rank):
+    cpu, group = torch.device("cpu"), dist.new_group(backend="cpu:gloo", timeout=timedelta(seconds=55))
+    assert [internals.group_timeout(x, cpu).seconds for x in (dist.group.WORLD, group)] == [77, 55]
+    assert [internals.has_backend(group, torch.device(kind)) for kind in ("cpu", "cuda")] == [True, False]
+
+
+class Asking(nn.Linear):
+    def __init__(self, question):
+        super().__init__(2, 2)
+        self.question, self.answers = question, []
+
+    def forward(self, x):
+        self.answers.append(self.question())
+        return super().forward(x)
+
+
+@on_ranks(2)
+def test_ddps_join_is_recognised(rank):
+    for options, expected in (({"enable": False}, False), ({}, True), ({"throw_on_early_termination": True}, False)):
+        ddp = nn.parallel.DistributedDataParallel(Asking(internals.is_under_ddp_join))
+        with contextlib.suppress(RuntimeError), ddp.join(**options):
+            ddp(torch.ones(1, 2)).sum().backward()
+        assert ddp.module.answers == [expected]
+    assert not internals.is_under_ddp_join()
+
+
+@on_ranks(1)
+def test_a_pipelines_trial_forward_is_recognised(rank):
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    module = Asking(internals.is_inferring_shapes)
+    schedule = ScheduleGPipe(PipelineStage(module, 0, 1, torch.device("cpu")), 2, lambda y, _: y.sum())
+    schedule.step(torch.ones(4, 2), target=torch.ones(4))
+    assert module.answers == [True, False, False]
+
+
+def test_a_guard_notices_whatever_a_kernel_depends_on():
+    x = torch.ones(4, 4)
+    is_alike = internals.guard_of(x)
+    assert is_alike(x + 1)
+    others = x.T, x[:3], x.half(), x.to("meta"), x._neg_view(), nn.Parameter(x, False), x.to_sparse(), x[None], None
+    assert not any(map(is_alike, others))

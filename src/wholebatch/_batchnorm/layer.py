@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from wholebatch._batchnorm import fairscale, normalise
+from wholebatch._batchnorm import fairscale, normalise, shortcut
 from wholebatch._batchnorm.masks import mask_for
 from wholebatch._batchnorm.running import Running
 from wholebatch._batchnorm.settings import Settings
@@ -24,9 +24,12 @@ from wholebatch._kernels import portable
 from wholebatch._kernels.moments import count_of, working_dtype
 from wholebatch._torch.internals import (
     StockBatchNorm,
+    check_rank,
     is_exporting,
     is_replaying,
     is_replica,
+    is_transforming,
+    is_vmapped,
     is_watched,
     member_tables,
 )
@@ -92,6 +95,8 @@ class Layer(StockBatchNorm):
             ranks.resolve(group)
 
     def forward(self, input: Tensor) -> Tensor:
+        if self.training and (y := shortcut.forward(self, input)) is not None:
+            return self._wholebatch_normalised(y)
         mean, weight = self.running_mean, self.weight  # once, since a module's members are slow to look up
         _check_input(self, input, weight if mean is None else mean)
         mask = None if self._wholebatch.masking is None else _mask(self._wholebatch, input)
@@ -163,7 +168,7 @@ def _by_running_statistics(layer: Layer, x: Tensor, mean: Tensor, weight: Tensor
 def _by_batch(layer: Layer, x: Tensor, mean: Tensor | None, weight: Tensor | None, mask: Tensor | None) -> Tensor:
     tracker, compiling, dtype = layer._wholebatch, torch.compiler.is_compiling(), working_dtype(x)
     if layer.eps <= 0:
-        raise BadValue(f"{name(tracker.path)} has eps={layer.eps}. It must be positive in training.")
+        raise BadValue(f"{name(tracker.path)} has eps={layer.eps}: batch_norm eps must be positive during training.")
     weight, bias = _widen(layer, weight, x, dtype), _widen(layer, layer.bias, x, dtype)
     if not compiling and layer.training and tracker.pending.in_window() and not tracker.pending.pools_for(mean):
         _check_target(layer, mean)
@@ -173,13 +178,35 @@ def _by_batch(layer: Layer, x: Tensor, mean: Tensor | None, weight: Tensor | Non
         if count_of(x) == 1:
             raise normalise.one_value(tracker.path, x.shape)
         return F.batch_norm(x, None, None, weight, bias, True, 0.0, layer.eps)
+    tracks = layer.track_running_stats and mean is not None
+    if tracks and not compiling and is_transforming() and mask is None and any(map(is_vmapped, (x, mean))):  # type: ignore[arg-type]
+        return _as_stock(layer, x, weight, bias)
     y, moments = normalise.batch_norm(x, weight, bias, layer.eps, tracker, mask)
-    if layer.track_running_stats and mean is not None:
+    if tracks:
         doubtful = x.detach() if mask is None and portable.may_drift(x, moments) else None
         if compiling or is_watched():
             record(tracker.handle, moments, doubtful, *_running(layer), torch.is_grad_enabled(), compiling)
         else:
             note(tracker, moments, lambda: _running(layer), torch.is_grad_enabled(), doubtful)
+    return y
+
+
+def _as_stock(layer: Layer, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """Under `vmap` the buffers stand for many, as in an ensemble, and only stock's kernel can update those."""
+    tracker, running = layer._wholebatch, _running(layer)
+    if tracker.settings.chunks != 1 or tracker.settings.peers("full") or tracker.settings.peers("running"):
+        raise WholebatchError(
+            f"{name(tracker.path)} is deferred or synchronised, which it cannot be under vmap. Call "
+            "wholebatch.convert(model, sync='off') on stock layers, or loop over the models."
+        )
+    if not tracker.counts(torch.is_grad_enabled()):
+        return F.batch_norm(x, running.mean.clone(), running.variance.clone(), weight, bias, True, 0.0, layer.eps)
+    rate = running.momentum
+    if rate is None:
+        rate = 0.0 if running.updates is None else 1 / (float(running.updates) + 1)
+    y = F.batch_norm(x, running.mean, running.variance, weight, bias, True, rate, layer.eps)
+    if running.updates is not None:
+        running.updates.add_(1)
     return y
 
 
@@ -202,26 +229,33 @@ def _check_target(layer: Layer, mean: Tensor | None) -> None:
 
 def _widen(layer: Layer, parameter: Tensor | None, x: Tensor, dtype: torch.dtype) -> Tensor | None:
     """A 16-bit parameter is cast up, so that the statistics are not computed in 16 bits."""
-    if parameter is None or parameter.dtype == dtype:
-        return parameter
-    if parameter.dtype.itemsize > 2:
-        raise _bad_input(layer, x, f"the layer holds {parameter.dtype} and got {x.dtype}. Cast one to the other")
+    if parameter is None:
+        return None
+    if parameter.dtype == dtype:
+        return parameter.contiguous()  # stock's backward on the CPU ignores a weight's stride
+    if parameter.dtype.itemsize > 2 and x.numel():
+        reason = f"mixed dtype. The layer holds {parameter.dtype} and got {x.dtype}. Cast one to the other"
+        raise _bad_input(layer, x, reason)
     return parameter.to(dtype)
 
 
 def _check_input(layer: Layer, x: Tensor, sized: Tensor | None) -> None:
     """`sized` gives the width. Pruning tools replace the tensors and leave `num_features` behind."""
     try:
-        layer._check_input_dim(x)  # type: ignore[no-untyped-call]
+        check_rank(layer, x)
     except ValueError as error:
         raise _bad_input(layer, x, f"{error}. Reshape it, or use the BatchNorm class for that rank") from None
     shape = x.shape
     if len(shape) < 2 or shape[1] == 0:
         raise _bad_input(layer, x, "it needs a batch axis and at least one channel")
     if not x.is_floating_point():
-        raise _bad_input(layer, x, f"it is {x.dtype}. Cast it to a floating-point dtype")
+        quantised = "Call wholebatch.revert(model) before quantising, which finds BatchNorm layers by their exact type"
+        remedy = quantised if x.is_quantized else "Cast it to a floating-point dtype"
+        raise _bad_input(layer, x, f'"batch_norm" not implemented for {x.dtype}. {remedy}')
     if sized is not None and shape[1] != sized.shape[0]:
-        raise _bad_input(layer, x, f"the layer has {sized.shape[0]} channels, not {shape[1]}. Put them on axis 1")
+        stock = f"{'weight' if sized is layer.weight else 'running_mean'} should contain {shape[1]} elements"
+        reason = f"the layer has {len(sized)} channels, not {shape[1]} ({stock} not {len(sized)}). Put them on axis 1"
+        raise _bad_input(layer, x, reason)
 
 
 def _bad_input(layer: Layer, x: Tensor, reason: str) -> BadValue:

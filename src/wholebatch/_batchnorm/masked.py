@@ -1,5 +1,7 @@
 """Keeps padding out of BatchNorm."""
 
+import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -18,7 +20,7 @@ def masked(model: nn.Module, mask: Mask) -> Iterator[None]:
     """A context manager in which positions where `mask` is false stay out of BatchNorm's statistics and gradients.
 
     They come out as zero, in eval mode too. An inner block replaces an outer one, and a checkpoint's replay uses its
-    first pass's mask even after the block has ended.
+    first pass's mask even after the block has ended. Each thread has its own mask.
 
     Args:
         model: A converted model.
@@ -36,10 +38,10 @@ def masked(model: nn.Module, mask: Mask) -> Iterator[None]:
             raise WholebatchError(
                 f"{name(path)} is not converted, so it cannot be masked. Call wholebatch.convert(model)."
             )
-    start = regions.position()
+    start, thread = regions.position(), threading.get_ident()
     with ExitStack() as undo:
         for path, layer in layers:
-            masking = layer._wholebatch.masks()
-            undo.callback(setattr, masking, "block", masking.block)
-            masking.block = Block(mask, path, start)
+            masking, block = layer._wholebatch.masks(), Block(mask, path, start, thread, weakref.ref(model))
+            undo.callback(masking.leave, block)
+            masking.enter(block)
         yield

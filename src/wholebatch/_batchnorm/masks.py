@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from wholebatch._errors import BadValue, WholebatchError, name
-from wholebatch._torch import regions
+from wholebatch._torch import internals, regions
 
 Mask = Tensor | Callable[[str, Tensor], Tensor | None]
+
+_changing = threading.Lock()
 
 
 class Block(NamedTuple):
@@ -21,21 +24,48 @@ class Block(NamedTuple):
     mask: Mask
     path: str
     start: regions.Position  # a checkpoint that enclosed the block will enter it again when it replays
+    thread: int
+    model: weakref.ref[nn.Module]
 
 
 class Masking:
     """The masks of one layer. A layer that was never masked has none of this to pay for."""
 
     def __init__(self) -> None:
-        self.block: Block | None = None
+        self.block: Block | None = None  # the newest that is open, on any thread. Compiled code takes this
+        self._open: list[Block] = []
         self._since = regions.clock()
         self._remembered: dict[int, tuple[Block | None, int]] = {}  # by region, for as long as that lives
         with torch.inference_mode(False):
             self.token = torch.zeros(1, device="cpu")  # an operator that writes to nothing would be compiled away
 
+    def enter(self, block: Block) -> None:
+        with _changing:
+            self._open, self.block = [*self._open, block], block
+
+    def leave(self, block: Block) -> None:
+        with _changing:
+            self._open = [other for other in self._open if other is not block]
+            self.block = self._open[-1] if self._open else None
+
+    def _in_force(self, path: str | None, replaying: bool) -> Block | None:
+        """This thread's own. Failing that, another's if this one works for that one's call, as a pipeline's do."""
+        newest = {block.thread: block for block in self._open}
+        if (own := newest.get(threading.get_ident())) is not None or not newest or replaying:
+            return own
+        running = [module for module, _ in internals.calls()]
+        found = [x for x in newest.values() if x.model() not in running and internals.is_in_a_call(x.thread)]
+        if len(found) > 1:
+            raise WholebatchError(
+                f"{name(path)} is running on a thread that has no mask, while {len(found)} others have one each. "
+                "Enter masked() on the thread that calls it."
+            )
+        return found[0] if found else None
+
     def choose(self, path: str | None) -> Block | None:
         """The block that applies to the forward now running, noted for any checkpoint that may replay it."""
-        here, block = regions.position(), self.block
+        here = regions.position()
+        block = self._in_force(path, here.replaying is not None)
         outside: list[Any] = []
         if block is not None and block.start.replaying is here.replaying:
             outside = block.start.enclosing

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from wholebatch import _kernels as kernels
-from wholebatch._batchnorm import operators
+from wholebatch._batchnorm import operators, replays
 from wholebatch._batchnorm.tracker import Tracker, find
 from wholebatch._distributed import ranks
 from wholebatch._distributed.lockstep import Purpose
@@ -32,8 +32,11 @@ def batch_norm(
     """The output and its moments. Where `mask` is false, `x` and the output's gradient must be zero."""
     compiling = torch.compiler.is_compiling()
     result: tuple[Tensor, Tensor]
-    if x.is_cpu:  # stock's path for other strides is slow, and rounds 16-bit input more than once
-        x = kernels.dense(x)
+    # With an axis of size 1, stock's kernel for dense input can mistake its gradient's layout. We must be able to
+    # put that right, which traced code cannot.
+    ambiguous = x.is_cpu and x.dim() > 3 and 1 in x.shape
+    if x.is_cpu and not (ambiguous and (compiling or internals.is_transforming())):
+        x = kernels.dense(x)  # stock's path for other strides is slow, and rounds 16-bit input more than once
     # Compiled code may run after a process group has started, so it leaves that question to the operator.
     if mask is not None or (tracker.settings.sync == "full" and (compiling or tracker.settings.peers("full"))):
         result = _BatchNorm.apply(kernels.dense(x), weight, bias, eps, tracker.handle, mask)
@@ -43,15 +46,35 @@ def batch_norm(
         result = _BatchNorm.apply(x, weight, bias, eps, None, None)
     else:
         result = portable.batch_norm(x, weight, bias, eps)
+        if ambiguous and not compiling and (node := result[0].grad_fn) is not None and not internals.is_transforming():
+            node.register_prehook(_plainly_strided)
     return result
 
 
+def _plainly_strided(gradients: Any) -> Any:
+    dy, *rest = gradients
+    return None if dy is None else (dy.contiguous(memory_format=internals.suggest_memory_format(dy)), *rest)
+
+
 def one_value(path: str | None, shape: Sequence[int], where: str = "") -> BadValue:
-    return BadValue(
-        f"{name(path)} saw 1 value per channel{where} (input shape {tuple(shape)}), which cannot be normalised alone. "
-        "Expected more than 1 value per channel when training: use micro-batches of 2 or more, or wrap the model in "
-        "wholebatch.Exact and give it a whole batch of 2 or more."
+    remedy = (
+        "Use micro-batches of 2 or more, or wrap the model in wholebatch.Exact and give it a whole batch of 2 or more"
     )
+    if not where and not torch.compiler.is_compiling() and (given := _largest_batch()) > 1:
+        remedy = (
+            f"The model was given {given} samples, and cut them itself, as ghost BatchNorm does. Choose sizes that "
+            "leave no piece of 1, and drop a short last batch"
+        )
+    return BadValue(
+        f"{name(path)} saw 1 value per channel{where} (input shape {tuple(shape)}). Expected more than 1 value per "
+        f"channel when training, got input size {torch.Size(shape)}. {remedy}."
+    )
+
+
+def _largest_batch() -> int:
+    """Among the first arguments of the modules that are running."""
+    firsts = (next((x for x in args if isinstance(x, Tensor) and x.dim() > 1), ()) for _, args in internals.calls())
+    return max(map(len, firsts), default=0)
 
 
 def tracker_of(handle: Tensor) -> Tracker:
@@ -74,8 +97,11 @@ def pooling_moments(tracker: Tracker, shape: Sequence[int], masked: bool) -> Cal
     collective = _collective(tracker, "replay" if internals.is_replaying() else "forward", shape[1])
     if collective:
         ranks.refuse_join(tracker.path)
+    kept, is_replay = replays.kept_for(tracker) if collective else (None, False)
 
     def pool(moments: Tensor) -> Tensor:
+        if is_replay and kept and kept.moments is not None:
+            return kept.moments.clone()  # compiled code may reuse a result's memory
         if collective:
             moments = ranks.merge_across(collective[0], moments, collective[1])
         else:
@@ -88,6 +114,8 @@ def pooling_moments(tracker: Tracker, shape: Sequence[int], masked: bool) -> Cal
             elif moments[0, :1].tolist() == [1]:
                 raise error
             moments[0].clamp_(min=_NEXT_TO_NONE)
+        if kept:
+            kept.moments = moments.clone()
         return moments
 
     return pool
@@ -166,6 +194,26 @@ _backward_operator = operators.define(
 )
 
 
+def gradients(
+    dy: Tensor,
+    x: Tensor,
+    moments: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    needs_dx: bool,
+    handle: Tensor | None = None,
+    mask: Tensor | None = None,
+    ready: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """dx, Σdy and Σdy·x̂."""
+    if not torch.compiler.is_compiling() and (torch.is_grad_enabled() or internals.is_batched(dy)):
+        return _differentiable_backward(dy, x, moments, weight, eps, handle, mask)
+    dx, sum_dy, sum_dy_xhat = _backward_operator(
+        dy, x, moments if ready is None else ready, weight, eps, needs_dx, handle
+    )
+    return dx, sum_dy, sum_dy_xhat
+
+
 class _BatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -194,14 +242,14 @@ class _BatchNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
         x, weight, moments, mask = ctx.saved_tensors
-        if dy is None:
-            dy = torch.zeros_like(x)
+        if unused := dy is None:
+            if ctx.handle is None or not tracker_of(ctx.handle).settings.peers("full"):
+                return (None,) * 6
+            dy = torch.zeros_like(x)  # other ranks' losses may depend on this one's input
         needs_dx, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        if not torch.compiler.is_compiling() and (torch.is_grad_enabled() or internals.is_batched(dy)):
-            dx, sum_dy, sum_dy_xhat = _differentiable_backward(dy, x, moments, weight, ctx.eps, ctx.handle, mask)
-        else:
-            moments = moments if ctx.ready is None else ctx.ready
-            dx, sum_dy, sum_dy_xhat = _backward_operator(dy, x, moments, weight, ctx.eps, needs_dx, ctx.handle)
+        dx, sum_dy, sum_dy_xhat = gradients(dy, x, moments, weight, ctx.eps, needs_dx, ctx.handle, mask, ctx.ready)
+        if unused:  # on an accelerator, seeing whether any rank sent a gradient would make the host wait
+            needs_dx, needs_weight, needs_bias = needs_dx and (not dx.is_cpu or bool(dx.any())), False, False
         return (
             dx if needs_dx else None,
             sum_dy_xhat if needs_weight else None,

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from wholebatch._batchnorm import functional
 from wholebatch._batchnorm.layer import Layer
 from wholebatch._batchnorm.models import TemporaryHook, batch_norms
 from wholebatch._torch.internals import bookkeeping, copy_all
@@ -27,7 +29,13 @@ def paused(model: nn.Module) -> Iterator[None]:
     with ExitStack() as undo:
         for _, layer in batch_norms(model):
             undo.enter_context(layer._wholebatch.pending.pause() if isinstance(layer, Layer) else _undo_updates(layer))
+        bare = functional.callers_in(model)
+        undo.enter_context(functional.watching(bare, functional.PAUSE, partial(_without_update, model)))
         yield
+
+
+def _without_update(model: nn.Module, call: functional.Call) -> Any:
+    return functional.on_scratch(call)[0] if functional.is_kept_by(model, call) else call.run(call.arguments)
 
 
 @contextmanager

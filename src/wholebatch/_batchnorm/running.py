@@ -23,7 +23,7 @@ class Running(NamedTuple):
 
 def update(layers: Sequence[Running], moments: Tensor) -> None:
     """Makes one update of each layer from its columns of the (3, ΣC) `moments`."""
-    if len(layers) == 1 and (triton := backends.triton_on(moments)) and triton.update(*layers[0], moments):
+    if len(layers) == 1 and (kernels := backends.updater_for(moments)) and kernels.update(*layers[0], moments):
         return
     # Layers that share a buffer's memory go in separate rounds, or one's write would undo the other's.
     uses: Counter[tuple[int, Any]] = Counter()

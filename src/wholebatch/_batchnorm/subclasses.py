@@ -10,7 +10,7 @@ import inspect
 import sys
 from collections.abc import Iterator
 from itertools import pairwise
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, cast
 
 import torch
@@ -56,6 +56,36 @@ def obstacle(cls: type) -> str | None:
     except TypeError as error:
         return f"{cls.__name__} cannot be subclassed ({error})"
     return None
+
+
+@functools.lru_cache(maxsize=4096)
+def normalises(cls: type) -> bool:
+    """Whether the `forward` of any module's class, or a helper that it mentions, calls one of BatchNorm's kernels."""
+    return any(_names(function, _KERNELS) for function in _behind_forward(cls))
+
+
+def mentions(cls: type, part: str) -> bool:
+    """Whether they name one of `torch.nn.functional`'s functions that has `part` in its name."""
+    functions = {word for word in dir(torch.nn.functional) if part in word}
+    return any(_names(function, functions) for function in _behind_forward(cls))
+
+
+def _behind_forward(cls: type) -> list[FunctionType]:
+    forwards = [vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base)]
+    return [function for forward in forwards for function in _reachable(cls, forward)]
+
+
+def _names(function: FunctionType, functions: set[str]) -> bool:
+    """Under any alias, but not as an attribute of `self`, which would be a layer."""
+    values = [*map(function.__globals__.get, globals_in(function)), *_closure(function).values()]
+    if any(isinstance(x, FunctionType | BuiltinFunctionType) and x.__name__ in functions for x in values):
+        return True
+    if not words_in(function) & functions:
+        return False
+    steps = pairwise(step for code in _with_nested(function.__code__) for step in dis.get_instructions(code))
+    return any(
+        b.opname in (*_LOOKUPS, "IMPORT_FROM") and b.argval in functions and a.argval != "self" for a, b in steps
+    )
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:

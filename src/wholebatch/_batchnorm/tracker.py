@@ -27,6 +27,7 @@ from wholebatch._batchnorm.settings import Settings
 from wholebatch._distributed import ranks
 from wholebatch._errors import WholebatchError, name
 from wholebatch._kernels import portable
+from wholebatch._kernels.checked import Call
 from wholebatch._kernels.moments import merge_layers
 from wholebatch._torch import internals
 
@@ -42,6 +43,7 @@ class Tracker:
         self.settings = settings or Settings()
         self.pending = Pending()
         self.masking: Masking | None = None
+        self.last_call: Call | None = None
         self._numbers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
         # Operators take tensors, not objects. The key is random because an exported graph may outlive the process.
@@ -58,7 +60,8 @@ class Tracker:
         self.settings = dataclasses.replace(self.settings, **changes)
 
     def masks(self) -> Masking:
-        self.masking = self.masking or Masking()
+        with self.pending.lock:
+            self.masking = self.masking or Masking()
         return self.masking
 
     def listener(self, path: str) -> Tracker:
@@ -183,6 +186,11 @@ def _check_mask(handle: Tensor, token: Tensor) -> None:
     """Compiled code takes the mask in force, so in a replay that must be the first pass's."""
     tracker = find(handle)
     if tracker and tracker.masking and tracker.masking.choose(tracker.path) is not tracker.masking.block:
+        if not internals.is_replaying():
+            raise WholebatchError(
+                f"{name(tracker.path)} is compiled, and another thread has given it another mask. Call it from one "
+                "thread at a time, or give each thread a copy of the model."
+            )
         raise lost_mask(tracker.path, "it is compiled, and backward is running outside that masked() block")
 
 

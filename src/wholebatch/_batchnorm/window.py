@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from wholebatch._batchnorm import functional
 from wholebatch._batchnorm.layer import Layer, running_of
 from wholebatch._batchnorm.models import SKIPPED, TemporaryHook, batch_norms, refuse_in_window
 from wholebatch._batchnorm.pending import Opening
@@ -28,6 +29,7 @@ class Window:
         self._layers: list[Layer] = []
         self._opening = Opening()
         self._hooks = ExitStack()
+        self._bare = functional.Pool(model)
 
     def open(self) -> Window:
         """Starts pooling."""
@@ -51,6 +53,8 @@ class Window:
                 for path, layer in stock:  # frozen now, but it could be switched to training in mid-window
                     hook = TemporaryHook(partial(_refuse_training, path, layer, weakref.ref(opening)))
                     self._hooks.enter_context(layer.register_forward_pre_hook(hook))
+                self._bare = functional.Pool(self._model)
+                self._hooks.enter_context(self._bare.watching(partial(_is_open, weakref.ref(opening))))
             except BaseException:
                 self.close(commit=False)
                 raise
@@ -59,12 +63,15 @@ class Window:
     def commit(self) -> None:
         """Makes each layer's one update, and begins the next batch. With sync="running", every rank must call it."""
         layers = [(layer._wholebatch, running_of(layer)) for layer in self._require_open("commit")]
-        commit((tracker, running) for tracker, running in layers if running is not None)
+        commit((tracker, running) for tracker, running in (*layers, *self._bare.layers()) if running is not None)
+        self._bare.name_the_unseen()
 
     def discard(self) -> None:
         """Forgets what is pending, and begins the next batch. It communicates nothing."""
         for layer in self._require_open("discard"):
             layer._wholebatch.pending.take()
+        for tracker, _ in self._bare.layers():
+            tracker.pending.take()
 
     def close(self, *, commit: bool = True) -> None:
         """Commits (or, with `commit=False`, discards) and stops pooling. Closing a closed window does nothing."""
@@ -86,7 +93,8 @@ class Window:
             self.close(commit=False)
 
     def _close_if_empty(self) -> bool:
-        if empty := not any(layer._wholebatch.pending.forwards() for layer in self._layers):
+        trackers = [layer._wholebatch for layer in self._layers] + [tracker for tracker, _ in self._bare.layers()]
+        if empty := not any(tracker.pending.forwards() for tracker in trackers):
             self.close(commit=False)
         return empty
 
@@ -94,6 +102,13 @@ class Window:
         if not self._opening.is_open:
             raise WholebatchError(f"cannot {action}: the window is not open. Use it in a `with` block, or call open().")
         return self._layers
+
+
+def _is_open(opening: weakref.ref[Opening]) -> bool:
+    found = opening()
+    if found is not None and found.check is not None:
+        found.check()
+    return found is not None and found.is_open
 
 
 def _refuse_training(path: str, layer: nn.Module, opening: weakref.ref[Opening] | None = None) -> None:

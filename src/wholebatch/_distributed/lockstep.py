@@ -61,7 +61,7 @@ class Lockstep:
         except RuntimeError as error:
             self._failure = (
                 f"{purpose[0]} did not hear from every rank within the group's timeout ({timeout}): one has ended, "
-                f"was killed or is elsewhere. {_REMEDY}"
+                f"was killed or is elsewhere. {_REMEDY} PyTorch said: {next(iter(str(error).splitlines()), '')}"
             )
             raise WholebatchError(self._failure) from error
 
@@ -102,12 +102,17 @@ class Lockstep:
 
 
 def _finishes(work: Any) -> bool:
+    """Never through `work.is_completed()`, which holds the GIL while it waits for the work's lock.
+
+    gloo's thread can hold that lock while it waits for the GIL, to copy saved-tensor hooks or a dispatch mode for the
+    profiler. A future has a flag that takes no lock, and `wait` lets go of the GIL.
+    """
     # Waking a core that has gone idle can take longer than the message does.
-    end = time.monotonic() + _SPIN
-    while time.monotonic() < end and not work.is_completed():
+    future, end = work.get_future(), time.monotonic() + _SPIN
+    while time.monotonic() < end and not future.done():
         os.sched_yield()
     try:
         work.wait(_POLL)
     except RuntimeError:
-        return bool(work.is_completed())
+        return bool(future.done())
     return True

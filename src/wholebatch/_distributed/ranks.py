@@ -81,6 +81,12 @@ def refuse_join(path: str | None) -> None:
 
 
 def _run(group: dist.ProcessGroup, purpose: Purpose, launch: Callable[[], Any], message: Tensor) -> None:
+    if not internals.has_backend(group, message.device):
+        raise WholebatchError(
+            f"{purpose[0]} has its input on {message.device}, and its process group has no back end for that device, "
+            f"only {dist.get_backend_config(group)}. Move the model and its input there, or start the group with "
+            'backend="cpu:gloo,cuda:nccl".'
+        )
     lockstep(group).run(purpose, launch, internals.group_timeout(group, message.device), on_host=message.is_cpu)
 
 

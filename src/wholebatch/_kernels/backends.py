@@ -11,6 +11,7 @@ from torch import Tensor
 
 from wholebatch._errors import BadValue, WholebatchError
 from wholebatch._kernels import native
+from wholebatch._torch.internals import is_watched
 
 _choice = "auto"
 _triton: Any = None  # our module of Triton passes, while that is the choice
@@ -66,6 +67,10 @@ def why_portable() -> str | None:
     return native.missing
 
 
+def is_native() -> bool:
+    return _triton is None and why_portable() is None
+
+
 def get_backend() -> str:
     """It is "triton" if that was chosen, and otherwise the back end for CPU tensors, "native" or "portable"."""
     return "triton" if _triton else "portable" if why_portable() else "native"
@@ -87,6 +92,11 @@ def kernels_for(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = N
     if _triton is not None and _triton.covers(x, weight, bias):
         return _triton
     return native if native.covers(x, weight, bias) and not why_portable() else None
+
+
+def updater_for(moments: Tensor) -> Any:
+    """The module whose kernel may make one layer's update from these, or None."""
+    return triton_on(moments) or (None if not moments.is_cpu or why_portable() or is_watched() else native)
 
 
 def triton_on(moments: Tensor) -> Any:

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from wholebatch._errors import WholebatchError
 from wholebatch._kernels.operands import DTYPES, are_dense, is_allocated, layout_of
+from wholebatch._torch.internals import library_file
 from wholebatch._torch.storage import address_to_read
 
 try:
     import wholebatch._kernels._cpu as _cpu
 
-    instruction_sets = _cpu.instruction_sets()
+    kernel, instruction_sets = _cpu, _cpu.instruction_sets()
     missing = None
 except ImportError as error:
     instruction_sets = ()
@@ -23,13 +24,13 @@ except ImportError as error:
 chosen = 0  # an index into instruction_sets
 
 _CPU = torch.device("cpu")
-_UNBOUNDED = -math.inf, math.inf
+UNBOUNDED = -math.inf, math.inf
 
 
 def _find_thread_pool() -> int:
     """The entry to the OpenMP runtime that PyTorch itself loaded, or 0. A second pool would fight it for the cores."""
     try:
-        return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value or 0
+        return ctypes.cast(ctypes.CDLL(library_file()).GOMP_parallel, ctypes.c_void_p).value or 0
     except (AttributeError, OSError):
         return 0
 
@@ -90,16 +91,18 @@ def _run(
         at_moments = _pointer(moments, (3, c), torch.float64)
     at_dy, at_sums = 0, (0, 0)
     if dy is not None:
-        dy = dy.resolve_neg().contiguous(memory_format=layout)
+        if dy.is_neg() or dy.stride() != x.stride():
+            dy = dy.resolve_neg().contiguous(memory_format=layout)
         at_dy = _pointer(dy, shape, dtype, True)
         if sums is None:
-            sums = torch.empty(c, dtype=torch.float32, device=_CPU), torch.empty(c, dtype=torch.float32, device=_CPU)
+            first = torch.empty(c, dtype=torch.float32, device=_CPU)
+            sums = first, torch.empty_like(first)
             at_sums, reduce = (sums[0].data_ptr(), sums[1].data_ptr()), True
         else:
             at_sums = _pointer(sums[0], row, torch.float32), _pointer(sums[1], row, torch.float32)
     residual = None if residual is None else residual.resolve_neg().contiguous(memory_format=layout)
     out = torch.empty_like(x) if output else None
-    _cpu.run(
+    kernel.run(
         chosen,
         thread_pool,
         torch.get_num_threads(),
@@ -111,13 +114,13 @@ def _run(
         at_dy,
         0 if out is None else out.data_ptr(),
         _pointer(weight, row, torch.float32),
-        _pointer(bias, row, torch.float32),
+        0 if bias is None else _pointer(bias, row, torch.float32),
         at_moments,
         *at_sums,
         reduce,
         eps,
-        _pointer(residual, shape, dtype, True),
-        *(bounds or _UNBOUNDED),
+        0 if residual is None else _pointer(residual, shape, dtype, True),
+        *(bounds or UNBOUNDED),
     )
     return out, moments, sums
 
@@ -165,3 +168,26 @@ def backward(
     """`gradient_sums` and `input_gradient` together. Returns dx, Σdy and Σdy·x̂."""
     dx, _, (sum_dy, sum_dy_xhat) = _run(x, moments, eps, output=True, weight=weight, dy=dy)
     return dx, sum_dy, sum_dy_xhat
+
+
+def update(mean: Tensor, variance: Tensor, updates: Tensor | None, momentum: float | None, moments: Tensor) -> bool:
+    """One layer's update. False, with nothing done, if its buffers are not of a kind that the kernel takes."""
+    row = moments.shape[1:]
+    if not (
+        is_usual(mean, row, torch.float32)
+        and is_usual(variance, row, torch.float32)
+        and is_usual(moments, (3, row[0]), torch.float64)
+        and (updates is None or is_usual(updates, (), torch.long))
+    ):
+        for freed in (x for x in (mean, variance) if type(x) is Tensor and x.is_cpu and not is_allocated(x)):
+            _pointer(freed, row, freed.dtype)  # it raises, where PyTorch's `cat` would crash
+        return False
+    counter = 0 if updates is None else updates.data_ptr()
+    places = mean.data_ptr(), variance.data_ptr(), counter, address_to_read(moments)
+    kernel.update(*places, row[0], momentum is None and updates is not None, momentum or 0.0)
+    return True
+
+
+def is_usual(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
+    plain = type(tensor) is Tensor and tensor.dtype is dtype and tensor.is_cpu
+    return plain and tensor.shape == shape and tensor.is_contiguous() and is_allocated(tensor)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from wholebatch._batchnorm import functional, subclasses
 from wholebatch._batchnorm.convert import Model, borrowed, obstacle, refuse_unconvertible
 from wholebatch._batchnorm.layer import Layer, running_of
 from wholebatch._batchnorm.models import SKIPPED, batch_norms, refuse_in_window
@@ -76,11 +77,16 @@ def recalibrate(
         for layer in others:
             undo.enter_context(paused(layer))
         trackers = [_listen(path, layer, undo) for path, layer in layers]
+        bare = _listen_to_bare_calls(model, throughout, undo)
         bar = tqdm(iterator, "recalibrating", total, disable=None if progress is None else not progress)
         for batch in undo.enter_context(bar):
             (forward or _forward)(model, batch)
             count += 1
     seen = [(t, running) for t, (_, layer) in zip(trackers, layers, strict=True) if (running := running_of(layer))]
+    bare.name_the_unseen()
+    if peers and (paths := functional.callers_in(model).values()):
+        _require_the_same_calls(peers, bare, next(iter(paths)))
+    seen += bare.layers()
     stored = bool(seen) and _store(seen, peers)
     if not stored and not count:
         raise BadValue("there are no batches to recalibrate on. If `batches` is a generator, it may have been used up.")
@@ -117,6 +123,32 @@ def _listen(path: str, layer: Layer, undo: ExitStack) -> Tracker:
     undo.callback(setattr, layer, "training", layer.training)
     layer._wholebatch, layer.training = tracker, True  # not train(), which would reach a subclass's dropout
     return tracker
+
+
+def _listen_to_bare_calls(model: nn.Module, throughout: bool, undo: ExitStack) -> functional.Pool:
+    for module, path in functional.callers_in(model).items() if throughout else ():
+        if subclasses.mentions(type(module), "dropout"):
+            warnings.warn(
+                f"{name(path)} calls F.batch_norm itself, and is not recalibrated, since training mode would turn on "
+                "its dropout too. Set that to 0, and call model.train() first.",
+                stacklevel=3,
+            )
+        else:
+            undo.callback(setattr, module, "training", False)
+            module.training = True
+    pool = functional.Pool(model, any_momentum=True)
+    undo.enter_context(pool.watching())
+    return pool
+
+
+def _require_the_same_calls(peers: Any, bare: functional.Pool, path: str) -> None:
+    """Their buffers are known only once they have been called."""
+    mine = [(tracker.path, len(running.mean)) for tracker, running in bare.layers()]
+    if any(theirs != mine for theirs in ranks.gather_objects(peers, mine, ("recalibration's bare calls",)).values()):
+        raise WholebatchError(
+            f"{name(path)} calls F.batch_norm itself, and the ranks did not all make the same such calls. Give every "
+            "rank at least one batch, or pass sync=False."
+        )
 
 
 def _store(layers: list[tuple[Tracker, Running]], peers: Any) -> bool:

@@ -13,6 +13,7 @@ _TITLES = {
     "ranks-differ": "the running statistics differ between ranks",
     "non-finite": "a value was inf or NaN",
 }
+_NONE_SEEN = "Call the model inside the block. Compiled and scripted code shows only a BatchNorm layer's updates."
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Report:
 
     def __init__(self) -> None:
         self._findings: list[Finding] | None = None
-        self._layers = 0
+        self._layers, self._saw_any = 0, False
         self._unseen: list[str] = []
 
     @property
@@ -49,6 +50,8 @@ class Report:
             kinds[finding.kind].append(finding)
         verdict = f"{len(kinds)} {'fault' if len(kinds) == 1 else 'faults'}" if kinds else "no fault"
         paragraphs = [f"wholebatch audit: {verdict} in {_layers(self._layers)}."]
+        if not (self._saw_any or kinds):
+            paragraphs = [f"wholebatch audit: it saw no BatchNorm run, so it checked nothing.\n  {_NONE_SEEN}"]
         for kind, findings in kinds.items():
             first = findings[0]
             lines = [

@@ -59,6 +59,19 @@ def modes() -> list[Any]:
     return [_C._get_dispatch_stack_at(index) for index in range(depth())]
 
 
+def function_mode() -> Any:
+    """This thread's innermost function mode, or None."""
+    return torch.overrides._get_current_function_mode()
+
+
+def enter_function_mode(mode: Any) -> Any:
+    _C._push_on_torch_function_stack(mode)
+    return mode
+
+
+leave_function_mode = _C._pop_torch_function_stack
+
+
 def is_recording() -> bool:
     return any(isinstance(mode, Mode) for mode in map(_C._get_dispatch_stack_at, range(depth())))
 

@@ -18,7 +18,12 @@ try:
         _is_fwd_grad_enabled,
     )
     from torch._C._autograd import _top_saved_tensors_default_hooks
-    from torch._C._functorch import is_legacy_batchedtensor
+    from torch._C._functorch import (
+        get_unwrapped,
+        is_batchedtensor,
+        is_functorch_wrapped_tensor,
+        is_legacy_batchedtensor,
+    )
     from torch._compile import _disable_dynamo
     from torch._prims_common import suggest_memory_format as suggest_memory_format
     from torch._subclasses import fake_tensor
@@ -30,6 +35,7 @@ except ImportError as error:
     ) from error
 
 StockBatchNorm = _BatchNorm
+_CALL = nn.Module._call_impl.__code__
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -38,6 +44,19 @@ def callers() -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def calls() -> Iterator[tuple[nn.Module, tuple[Any, ...]]]:
+    """The modules that this thread is in a call of, innermost first, with their positional arguments."""
+    return ((frame.f_locals["self"], frame.f_locals["args"]) for frame in callers() if frame.f_code is _CALL)
+
+
+def is_in_a_call(thread: int) -> bool:
+    """Whether that thread is in a call of any module."""
+    frame = sys._current_frames().get(thread)
+    while frame is not None and frame.f_code is not _CALL:
+        frame = frame.f_back
+    return frame is not None
 
 
 def is_replaying() -> bool:
@@ -73,6 +92,13 @@ def is_transforming() -> bool:
     return bool(_are_functorch_transforms_active()) or torch.autograd.forward_ad._current_level >= 0
 
 
+def is_vmapped(tensor: Tensor) -> bool:
+    """Whether `vmap` has made it stand for many, beneath whatever other transforms."""
+    while is_functorch_wrapped_tensor(tensor) and not is_batchedtensor(tensor):
+        tensor = get_unwrapped(tensor)
+    return bool(is_batchedtensor(tensor))
+
+
 def is_exporting() -> bool:
     """In PyTorch 2.9 the public function is true under `torch.compile` too."""
     return bool(torch.compiler._is_exporting_flag)
@@ -81,6 +107,20 @@ def is_exporting() -> bool:
 def is_watched() -> bool:
     """Whether anything is looking at the operators as they are dispatched."""
     return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or _are_functorch_transforms_active())
+
+
+def is_plain_eager() -> bool:
+    """Neither `is_watched` nor `is_transforming`, and no function mode, which would hear of every call on a tensor."""
+    C = torch._C
+    seen = C._len_torch_dispatch_stack() or C._len_torch_function_stack() or C._is_tracing()
+    return not (seen or _are_functorch_transforms_active()) and torch.autograd.forward_ad._current_level < 0
+
+
+def guard_of(*tensors: Tensor) -> Callable[..., bool]:
+    """The compiler's test of whether tensors have these ones' types, devices, dtypes, shapes and strides."""
+    guards: Any = torch._C._dynamo.guards
+    check: Callable[..., bool] = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return check
 
 
 def is_batched(gradient: Tensor) -> bool:
@@ -145,6 +185,17 @@ def forward_hook_tables(module: nn.Module) -> list[dict[int, Callable[..., Any]]
     return [module._forward_pre_hooks, module._forward_hooks]
 
 
+def set_hooks(module: nn.Module, before: Any, after: Any) -> None:
+    """One pair of hooks right around `forward`, or none. Their key never changes, which would recompile the model."""
+    key = -1  # PyTorch counts up from 0
+    tables: list[Any] = [module._forward_pre_hooks, module._forward_hooks, module._forward_hooks_always_called]
+    for table, item in zip(tables, (before, after, True), strict=True):
+        if before is None:
+            table.pop(key, None)
+        else:
+            table[key] = item
+
+
 def member_tables(module: nn.Module) -> list[dict[str, Any]]:
     """Everywhere that an instance keeps attributes of its own."""
     own = vars(module)
@@ -160,6 +211,20 @@ def replace_child(parent: nn.Module, old: nn.Module, new: nn.Module) -> None:
     for key, child in parent._modules.items():
         if child is old:
             parent._modules[key] = new
+
+
+def has_backend(group: Any, device: torch.device) -> bool:
+    """A group made with only NCCL has none for the CPU. A third-party group does not say."""
+    return not group._device_types or device.type in {known.type for known in group._device_types}
+
+
+def check_rank(layer: _BatchNorm, x: Tensor) -> None:
+    layer._check_input_dim(x)
+
+
+def library_file() -> str:
+    """The extension that links all of PyTorch's libraries."""
+    return str(torch._C.__file__)
 
 
 def group_timeout(group: Any, device: torch.device) -> timedelta:

@@ -53,6 +53,16 @@ def _non_reentrant() -> list[Any]:
     return [inspect.getclosurevars(pack).nonlocals["frame"] for pack in packs]
 
 
+def repeats_faithfully(region: Any) -> bool:
+    """Whether it is a checkpoint's. Other functions, such as reversible layers, run other things in backward."""
+    name = type(region).__name__
+    return isinstance(region, _CheckpointFrame) or "Checkpoint" in name or name == "RecomputeBackward"
+
+
+def is_selective(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "__torch_dispatch__" and frame.f_globals.get("__name__") == "torch.utils.checkpoint"
+
+
 def anchor(region: Any) -> Any:
     """What a region shares with its replay. GPipe's and fairscale's pipelines replay in a second node."""
     return getattr(region, "recomputed", region) if isinstance(region, BackwardCFunction) else region

@@ -1,5 +1,4 @@
 // The Python binding. It trusts its pointers: native.py checks every tensor first.
-#define Py_LIMITED_API 0x030A0000
 #include <Python.h>
 
 #include <new>
@@ -84,9 +83,41 @@ PyObject* run(PyObject*, PyObject* args) {
   return fitted ? Py_BuildValue("") : PyErr_NoMemory();
 }
 
+// torch.lerp, which works from the nearer end.
+float moved(float from, double target, float rate) {
+  const float to = float(target);
+  return rate < 0.5f ? from + rate * (to - from) : to - (1 - rate) * (to - from);
+}
+
+// One layer's running statistics. It writes only if all would be finite and the count is above 1.
+PyObject* update(PyObject*, PyObject* args) {
+  unsigned long long at_mean, at_variance, at_updates, at_moments;
+  long long c;
+  int cumulative;
+  float rate;
+  if (!PyArg_ParseTuple(args, "KKKKLpf", &at_mean, &at_variance, &at_updates, &at_moments, &c, &cumulative, &rate))
+    return nullptr;
+  if (c < 1 || !at_mean || !at_variance || !at_moments || (cumulative && !at_updates)) {
+    PyErr_SetString(PyExc_ValueError, "the native kernel was given an empty or incomplete update");
+    return nullptr;
+  }
+  float* const buffers[] = {(float*)at_mean, (float*)at_variance};
+  const double* const moments = (const double*)at_moments;
+  i64* const updates = (i64*)at_updates;
+  if (cumulative) rate = 1 / float(*updates + 1);
+  int sound = moments[0] > 1;
+  for (int row = 0; row < 2; ++row)
+    for (i64 i = 0; i < c; ++i) sound &= std::abs(moved(buffers[row][i], moments[(row + 1) * c + i], rate)) < INFINITY;
+  for (int row = 0; sound && row < 2; ++row)
+    for (i64 i = 0; i < c; ++i) buffers[row][i] = moved(buffers[row][i], moments[(row + 1) * c + i], rate);
+  if (updates) *updates += sound;
+  return Py_BuildValue("");
+}
+
 PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, "The instruction sets that this processor has, best first."},
     {"run", run, METH_VARARGS, "Runs one or two passes over raw memory."},
+    {"update", update, METH_VARARGS, "Moves one layer's running statistics towards some moments."},
     {nullptr, nullptr, 0, nullptr},
 };
 
@@ -95,4 +126,10 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_cpu", nullptr, 0, methods, nu
 }  // namespace
 }  // namespace wholebatch
 
-PyMODINIT_FUNC PyInit__cpu() { return PyModule_Create(&wholebatch::definition); }
+PyMODINIT_FUNC PyInit__cpu() {
+  PyObject* module = PyModule_Create(&wholebatch::definition);
+#ifdef Py_GIL_DISABLED
+  if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);  // it has no state
+#endif
+  return module;
+}

@@ -1,0 +1,216 @@
+"""BatchNorm that is no BatchNorm layer: a module that calls `F.batch_norm` on buffers of its own, as BigGAN's does.
+
+There is no class to convert. So for the length of a window, a pause, a recalibration or an audit, such a module's
+forward runs under a function mode, which shows each call to whoever is watching.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from itertools import chain
+from typing import Any, NamedTuple, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from wholebatch._batchnorm import subclasses
+from wholebatch._batchnorm.models import TemporaryHook, is_batch_norm, unwrapped
+from wholebatch._batchnorm.running import Running
+from wholebatch._batchnorm.settings import Settings
+from wholebatch._batchnorm.tracker import Tracker, record
+from wholebatch._errors import WholebatchError, name
+from wholebatch._kernels import portable
+from wholebatch._kernels.moments import working_dtype
+from wholebatch._torch import dispatch, internals, regions, storage
+
+_USUAL = ("input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps")
+_ARGUMENTS: dict[Any, tuple[str, ...]] = {
+    F.batch_norm: ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps"),
+    torch.batch_norm: (*_USUAL, "cudnn_enabled"),
+    torch.native_batch_norm: _USUAL,
+}
+
+Arguments = dict[str, Any]
+
+
+class Call(NamedTuple):
+    arguments: Arguments
+    path: str  # of the innermost module that is being watched
+    caller: nn.Module | None  # the innermost of all
+    run: Callable[[Arguments], Any]
+
+    @property
+    def updates(self) -> bool:
+        given = self.arguments
+        return bool(given.get("training")) and given["running_mean"] is not None and given["running_var"] is not None
+
+
+class _Watch(NamedTuple):
+    order: int
+    path: str
+    handle: Callable[[Call], Any]
+
+
+AUDIT, PAUSE, POOL = range(3)  # the order in which they see a call
+_watches: dict[nn.Module, list[_Watch]] = {}
+_changing = threading.Lock()
+
+
+class _Mode(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.modules: list[nn.Module] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling() or func not in _ARGUMENTS or internals.is_transforming():
+            return func(*args, **kwargs or {})
+        selves = (frame.f_locals.get("self") for frame in internals.callers() if "self" in frame.f_code.co_varnames[:1])
+        caller = next((found for found in selves if isinstance(found, nn.Module)), None)
+
+        def run(watches: list[_Watch], arguments: Arguments) -> Any:
+            if not watches:
+                return func(**arguments)
+            return watches[0].handle(Call(arguments, watches[0].path, caller, functools.partial(run, watches[1:])))
+
+        arguments = dict(zip(_ARGUMENTS[func], args, strict=False), **kwargs or {})
+        return run(_watches.get(self.modules[-1], []) if self.modules else [], arguments)
+
+
+def _enter(module: nn.Module, *_: Any) -> None:
+    if not isinstance(mode := dispatch.function_mode(), _Mode):
+        mode = dispatch.enter_function_mode(_Mode())
+    mode.modules.append(module)
+
+
+def _leave(module: nn.Module, *_: Any) -> None:
+    if isinstance(mode := dispatch.function_mode(), _Mode) and mode.modules[-1:] == [module]:
+        mode.modules.pop()
+        if not mode.modules:
+            dispatch.leave_function_mode()
+
+
+_HOOKS = TemporaryHook(_enter, arguments=True), TemporaryHook(_leave, arguments=True)
+
+
+@contextmanager
+def watching(modules: Mapping[nn.Module, str], order: int, handle: Callable[[Call], Any]) -> Iterator[None]:
+    """`handle` is given each call that those modules make, and must run it."""
+    mine = {module: _Watch(order, path, handle) for module, path in modules.items()}
+    try:
+        with _changing:
+            for module, watch in mine.items():
+                _watches[module] = sorted([*_watches.get(module, ()), watch], key=lambda watch: watch.order)
+                internals.set_hooks(module, *_HOOKS)
+        yield
+    finally:
+        with _changing:
+            for module, watch in mine.items():
+                _watches[module] = [other for other in _watches.get(module, ()) if other is not watch]
+                if not _watches[module]:
+                    del _watches[module]
+                    internals.set_hooks(module, None, None)
+        # Ctrl-C skips a module's hooks.
+        while isinstance(mode := dispatch.function_mode(), _Mode) and not _watches.keys() & mode.modules:
+            dispatch.leave_function_mode()
+
+
+def users_modules(model: nn.Module) -> dict[nn.Module, str]:
+    """Those that are not BatchNorm layers and run code of their own, with their paths."""
+    found = {unwrapped(module): path for path, module in reversed(list(model.named_modules()))}
+    return {module: path for module, path in found.items() if _is_users(module) and not is_batch_norm(module)}
+
+
+def _is_users(module: nn.Module) -> bool:
+    if isinstance(module, torch.fx.GraphModule | torch.jit.ScriptModule):
+        return isinstance(module, torch.fx.GraphModule)
+    return not all(subclasses.is_library(base.__module__) for base in type(module).__mro__)
+
+
+def callers_in(model: nn.Module) -> dict[nn.Module, str]:
+    """Those of them whose code is seen to normalise. Only these are watched at every step, since that has a cost."""
+    found = [(unwrapped(module), path) for path, module in model.named_modules()][::-1]
+    return {x: path for x, path in found if subclasses.normalises(cast(Any, type(x))) and not is_batch_norm(x)}
+
+
+def place_of(tensor: Tensor) -> tuple[Any, ...]:
+    """The same for every view of the same numbers, such as each call's `self.mean[:width]`."""
+    return id(storage.storage_of(tensor)), tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def is_kept_by(model: nn.Module, call: Call) -> bool:
+    """Whether the call updates the model's own tensors, and not through a layer. It may have been given scratch."""
+    if not call.updates or call.caller is None or is_batch_norm(call.caller):
+        return False
+    memory, nearest = storage.storage_of(call.arguments["running_mean"]), call.caller
+    kept = chain(nearest.buffers(), vars(nearest).values(), model.buffers(), model.parameters())
+    return any(isinstance(x, Tensor) and x.layout is torch.strided and storage.storage_of(x) is memory for x in kept)
+
+
+def on_scratch(call: Call) -> tuple[Any, Tensor]:
+    """The call's result and its moments, with the buffers left alone.
+
+    They are replaced and not left out, so that autograd saves as much as it will in a replay after the block.
+    """
+    x, given = call.arguments["input"], call.arguments
+    moments, mean, variance = portable.blank_moments(x)
+    wide = {key: given[key].to(working_dtype(x)) for key in ("weight", "bias") if given.get(key) is not None}
+    return call.run(given | wide | {"running_mean": mean, "running_var": variance, "momentum": 1.0}), moments
+
+
+def _versions(module: nn.Module) -> list[int]:
+    return [regions.version(buffer) for buffer in module.buffers(recurse=False) if buffer.is_floating_point()]
+
+
+class Pool:
+    """Collects the moments of a model's bare calls, for each pair of buffers."""
+
+    def __init__(self, model: nn.Module, *, any_momentum: bool = False) -> None:
+        self._model, self._any_momentum = model, any_momentum
+        self._found: dict[tuple[Any, ...], tuple[Tracker, Running]] = {}
+        self._unseen: dict[str, tuple[nn.Module, list[int]]] = {}  # with their buffers' versions
+        self._is_open: Callable[[], bool] = lambda: True
+
+    def layers(self) -> list[tuple[Tracker, Running]]:
+        return list(self._found.values())
+
+    def watching(self, is_open: Callable[[], bool] = lambda: True) -> AbstractContextManager[None]:
+        modules, self._is_open = callers_in(self._model), is_open
+        self._unseen = {path: (module, _versions(module)) for module, path in modules.items()}
+        return watching(modules, POOL, self._handle)
+
+    def name_the_unseen(self) -> None:
+        """Compiled code runs no hooks. Unlike stock's kernel, it raises the versions of the buffers that it updates."""
+        for path, (module, before) in self._unseen.items():
+            if (now := _versions(module)) != before:
+                self._unseen[path] = module, now
+                warnings.warn(
+                    f"{name(path)} calls F.batch_norm itself, and its buffers changed where wholebatch could not see, "
+                    "so they were not pooled. Run it uncompiled, or replace it with a BatchNorm layer.",
+                    stacklevel=2,
+                )
+
+    def _handle(self, call: Call) -> Any:
+        given = call.arguments
+        self._unseen.pop(call.path, None)
+        if not (self._is_open() and is_kept_by(self._model, call) and given["input"].numel()):
+            return call.run(given)
+        running = Running(given["running_mean"], given["running_var"], None, given.get("momentum", 0.1))
+        place = place_of(running.mean)
+        tracker, before = self._found.get(place) or (Tracker(Settings(call.path, chunks=None)), running)
+        if before.momentum != running.momentum and tracker.pending.forwards() and not self._any_momentum:
+            raise WholebatchError(
+                f"{name(call.path)} calls F.batch_norm itself, with momentum {before.momentum:g} and then "
+                f"{running.momentum:g}, so a window cannot make its one update. Keep the momentum the same for a "
+                "batch, or make this forward under paused()."
+            )
+        self._found[place] = tracker, running
+        result, moments = on_scratch(call)
+        doubtful = given["input"].detach() if portable.may_drift(given["input"], moments) else None
+        record(tracker.handle, moments, doubtful, *running, torch.is_grad_enabled(), False)
+        return result

@@ -1,0 +1,68 @@
+"""The commonest training forward in as little Python as can be: a plain layer on the CPU, with nothing watching.
+
+Each pass over a large tensor leaves Python's own code and objects out of the cache, so the general path's checks cost a
+third of a millisecond, even beside passes that take only one or two. Here they are made once for each kind of call, and
+PyTorch's guards then see in one step that a call is of that kind.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wholebatch._batchnorm import normalise
+from wholebatch._kernels import backends
+from wholebatch._kernels.checked import Call, checked
+from wholebatch._torch import internals
+
+
+def forward(layer: Any, x: Tensor) -> Tensor | None:
+    """None, with nothing done, if the call needs the general path."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor or not x.is_cpu or not internals.is_plain_eager():
+        return None
+    tracker, eps = layer._wholebatch, layer.eps
+    settings, pending = tracker.settings, tracker.pending
+    if tracker.masking or settings.sync != "off" or settings.chunks != 1 or eps <= 0 or not backends.is_native():
+        return None
+    tensors = x, layer.weight, layer.bias, layer.running_mean, layer.running_var, layer.num_batches_tracked
+    call = tracker.last_call = checked(tensors, tracker.last_call)
+    in_window = pending.in_window()
+    if call is None or not layer.track_running_stats or (in_window and not pending.pools_for(tensors[3])):
+        return None
+    if not in_window and pending.pieces():  # left by a deferred layer, to be merged with these
+        return None
+    try:
+        internals.check_rank(layer, x)
+    except ValueError:
+        return None
+    found: list[Tensor] = []  # a second result would cost autograd more
+    y: Tensor = _Fused.apply(x, tensors[1], tensors[2], (call, eps, found))
+    if tracker.counts(torch.is_grad_enabled()):
+        with pending.lock:
+            pending.add(found[0]) if in_window else call.update(found[0], layer.momentum)
+    return y
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, rest: tuple[Any, ...]) -> Tensor:
+        call: Call = rest[0]
+        ctx.call, ctx.eps, found = rest
+        y, moments = call.forward(x, ctx.eps)
+        found.append(moments)
+        ctx.save_for_backward(x, weight, moments, None)  # as the general path does, which a replay may take instead
+        ctx.set_materialize_grads(False)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+        if dy is None:
+            return None, None, None, None
+        x, weight, moments, _ = ctx.saved_tensors
+        needs_dx, needs_weight, needs_bias, _ = ctx.needs_input_grad
+        usual = needs_dx and not torch.is_grad_enabled() and internals.is_plain_eager()
+        found = ctx.call.backward(dy, x, moments, weight, ctx.eps) if usual else None
+        dx, sum_dy, sum_dy_xhat = found or normalise.gradients(dy, x, moments, weight, ctx.eps, needs_dx)
+        return dx if needs_dx else None, sum_dy_xhat if needs_weight else None, sum_dy if needs_bias else None, None
