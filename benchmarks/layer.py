@@ -1,5 +1,6 @@
 """One layer on ResNet-50's shapes, forward plus backward inside a window, against stock BatchNorm."""
 
+import copy
 import itertools
 import statistics
 
@@ -31,9 +32,11 @@ def measure(x, peers=()):
     """Times for stock BatchNorm, both back ends, and each of `peers`."""
     x, dy = x.requires_grad_(), torch.randn_like(x)
     stock, ours = STOCK[x.dim()](x.shape[1]).to(x.device), wb.convert(STOCK[x.dim()](x.shape[1]).to(x.device))
+    plain = copy.deepcopy(ours)
     runs = {
         "stock": runner(stock, stock, x, dy),
         "wholebatch": runner(ours, ours, x, dy),
+        "no window": runner(plain, plain, x, dy),
         "portable": runner(ours, ours, x, dy, "portable"),
     }
     if "fairscale" in peers:
@@ -45,6 +48,8 @@ def measure(x, peers=()):
     if "memory floor" in peers:
         data = x.detach()
         runs["memory floor"] = lambda: (data * 2, data + dy)
+        words, more = (tensor.as_strided((x.numel(),), (1,)).view(torch.int32) for tensor in (data, dy))
+        runs["two-pass floor"] = lambda: (words.amax(), data * 2, words.amax(), more.amax(), data + dy)
     with wb.accumulate(ours):
         times = interleaved(runs, x.device)
     wb.set_backend("auto")
@@ -64,7 +69,7 @@ def plot(cases, names, medians):
 
 
 def report(device):
-    names = ["wholebatch", "portable", "fairscale", "compiled stock", "memory floor"]
+    names = ["wholebatch", "no window", "portable", "fairscale", "compiled stock", "memory floor", "two-pass floor"]
     cases, rows, medians = [], [], []
     for dtype, layout, shape in itertools.product([torch.float32, torch.bfloat16], LAYOUTS, RESNET):
         times = measure(torch.randn(shape, device=device).to(dtype, memory_format=LAYOUTS[layout]), names)

@@ -1,5 +1,6 @@
 """Tiny, (N, C), 3-D and masked input."""
 
+import copy
 import statistics
 
 import torch
@@ -23,7 +24,9 @@ def masked(device):
         return frames.new_zeros(frames.shape).index_put((mask,), stock(frames[mask])).transpose(1, 2)
 
     runs = {"stock": runner(gathered, stock, x, dy), "wholebatch": runner(ours, ours, x, dy)}
-    with wb.accumulate(ours), wb.masked(ours, mask):
+    plain = copy.deepcopy(ours)
+    runs["no window"] = runner(plain, plain, x, dy)
+    with wb.accumulate(ours), wb.masked(nn.ModuleList([ours, plain]), mask):
         return interleaved({**runs, "portable": runner(ours, ours, x, dy, "portable")}, device)
 
 
@@ -35,8 +38,8 @@ def report(device):
         [
             case,
             f"{statistics.median(times['stock']) * 1e3:.2f}",
-            *(with_spread(speed(times, name, "stock")) for name in ("wholebatch", "portable")),
+            *(with_spread(speed(times, name, "stock")) for name in ("wholebatch", "no window", "portable")),
         ]
         for case, times in results.items()
     ]
-    return table(["input", "stock, ms", "wholebatch", "portable"], rows)
+    return table(["input", "stock, ms", "wholebatch", "no window", "portable"], rows)

@@ -8,11 +8,10 @@ import sys
 import torch
 
 from page import publish
+from timing import ALLOCATOR
 
-SECTIONS = ["layer", "other_inputs", "sync", "whole_step", "curve", "resnet", "models"]
-SECTIONS += ["recording", "inner_loop", "growth"]
-# glibc otherwise returns large blocks to the system on every call, and page faults swamp the timings.
-ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**31 - 1), "MALLOC_TRIM_THRESHOLD_": str(2**33)}
+SECTIONS = ["layer", "avx2", "other_inputs", "sync", "whole_step", "curve", "resnet", "models"]
+SECTIONS += ["spill", "recording", "inner_loop", "growth"]
 
 
 def main():

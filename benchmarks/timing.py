@@ -9,6 +9,9 @@ from unittest import mock
 
 import torch
 
+# glibc otherwise returns large blocks to the system on every call, and page faults swamp the timings.
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**31 - 1), "MALLOC_TRIM_THRESHOLD_": str(2**33)}
+
 
 def interleaved(runs, device, rounds=15, calls=None):
     """Seconds per call of each of `runs`, once per round. They take turns, so that a slow spell hits all alike."""
