@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/wholebatch/_kernels/csrc/*)
 
-.PHONY: demo test lint bench evidence
+.PHONY: demo test lint docs bench evidence
 
 demo: $(VENV)/.with-demo
 	$(BIN)/wholebatch demo
@@ -17,10 +17,15 @@ lint: $(VENV)/.with-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+docs: $(VENV)/.with-test
+	$(BIN)/mkdocs build --strict
+
 bench: $(VENV)/.with-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 evidence: $(VENV)/.with-test
+	$(BIN)/python benchmarks/contrastive.py $(ARGS)
+	$(BIN)/python benchmarks/scenes.py $(ARGS)
 	$(BIN)/python benchmarks/fashion.py $(ARGS)
 	$(BIN)/python benchmarks/finetune.py
 

@@ -1,39 +1,21 @@
 """Test error against micro-batch size on Fashion-MNIST, after the Group Normalization paper's experiment."""
 
-import argparse
-import gzip
 import itertools
-import multiprocessing
 import statistics
-import sys
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
 from torch import nn
-from tqdm import tqdm
 
 import wholebatch as wb
 from page import DOCS, publish
 from timing import table
+from training import arguments, load, over_seeds, scaled, with_range
 
 BATCH, MICROBATCHES = 64, [1, 2, 4, 8, 64]
 METHODS = ["plain accumulation", "accumulate", "accumulate, recalibrate", "GroupNorm", "Exact"]
-FILES = [f"{part}-{kind}-ubyte.gz" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
-
-
-def load(folder):
-    """Training images and labels, then test images and labels."""
-    for file in FILES:
-        data = torch.frombuffer(bytearray(gzip.decompress((folder / file).read_bytes())), dtype=torch.uint8)
-        yield data[16:].view(-1, 1, 28, 28) if "images" in file else data[8:].long()
-
-
-def scaled(images):
-    return (images / 255 - 0.286) / 0.353
 
 
 class Block(nn.Module):
@@ -49,7 +31,6 @@ class Block(nn.Module):
 
 def train(method, microbatch, seed, steps, folder):
     """The test error in per cent: by method, since recalibration continues from `accumulate`."""
-    torch.set_num_threads(1)
     torch.manual_seed(seed)
     images, labels, test_images, test_labels = load(folder)
     norm = (lambda width: nn.GroupNorm(4, width)) if method == "GroupNorm" else nn.BatchNorm2d
@@ -97,24 +78,13 @@ def plot(errors):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
-    parser.add_argument("--steps", type=int, default=250)
-    parser.add_argument("--seeds", type=int, default=3)
-    options = parser.parse_args()
-    if missing := [file for file in FILES if not (options.data / file).exists()]:
-        sys.exit(
-            f"{options.data} lacks {missing[0]}. Install Debian's dataset-fashion-mnist, or name a folder with --data."
-        )
-    runs = list(itertools.product(MICROBATCHES, [m for m in METHODS if "recalibrate" not in m], range(options.seeds)))
+    options = arguments(__doc__, steps=250)
+    settings = itertools.product([method for method in METHODS if "recalibrate" not in method], MICROBATCHES)
     errors = {key: [] for key in itertools.product(METHODS, MICROBATCHES)}
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        jobs = [pool.submit(train, method, size, seed, options.steps, options.data) for size, method, seed in runs]
-        for (size, _, _), job in zip(runs, tqdm(jobs), strict=True):
-            for method, error in job.result().items():
-                errors[method, size].append(error)
-    cells = {key: f"{statistics.mean(run):.1f} ({min(run):.1f} to {max(run):.1f})" for key, run in errors.items()}
-    rows = [[method, *(cells[method, size] for size in MICROBATCHES)] for method in METHODS]
+    for (_, size), runs in over_seeds(train, settings, options).items():
+        for method, error in (item for run in runs for item in run.items()):
+            errors[method, size].append(error)
+    rows = [[method, *(with_range(errors[method, size]) for size in MICROBATCHES)] for method in METHODS]
     text = f"{table(['micro-batch', *MICROBATCHES], rows)}\n\n{options.steps} steps and {options.seeds} seeds."
     publish("evidence.md", "fashion", text, torch.device("cpu"))
     plot(errors)

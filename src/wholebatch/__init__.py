@@ -1,4 +1,4 @@
-"""BatchNorm that stays correct when the batch is split, spread over ranks or replayed."""
+"""BatchNorm that stays correct when the batch is split, spread over ranks or recomputed."""
 
 from wholebatch import _stored, compat  # noqa: F401
 from wholebatch._batchnorm.convert import convert, revert

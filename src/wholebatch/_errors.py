@@ -4,7 +4,15 @@ from numbers import Integral
 
 
 class WholebatchError(RuntimeError):
-    """A call that wholebatch refuses. The message gives the layer, the values and the remedy."""
+    """A call that wholebatch refuses, which changes nothing. The message gives the layer, the values and the remedy.
+
+    One about a bad argument or input is also a `ValueError`.
+
+    Examples:
+        >>> wb.convert(nn.BatchNorm1d(4), sync="always")
+        Traceback (most recent call last):
+        wholebatch._errors.BadValue: sync must be 'off', 'running', 'full' or None, not 'always'.
+    """
 
 
 class BadValue(WholebatchError, ValueError):

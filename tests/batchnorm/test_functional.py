@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import warnings
 from contextlib import nullcontext
 from unittest import mock
 
@@ -160,7 +159,11 @@ def test_what_cannot_be_pooled_is_named():
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     with pytest.warns(UserWarning, match="layer '1' .* not pooled"), wb.accumulate(model):
         compiled(x)
-    with warnings.catch_warnings(action="ignore"), torch.compiler.set_stance("fail_on_recompile"), wb.accumulate(model):
+    with (
+        pytest.warns(UserWarning, match="not pooled"),
+        torch.compiler.set_stance("fail_on_recompile"),
+        wb.accumulate(model),
+    ):
         compiled(x)
 
 

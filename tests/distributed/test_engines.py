@@ -295,3 +295,23 @@ def test_fsdp_around_a_model_with_a_wrapped_part(rank):
             loss(each(x.clone().requires_grad_())).backward()
     for ours, theirs in zip(model.parameters(), oracle.parameters(), strict=True):
         close(ours.grad.full_tensor(), theirs.grad)
+
+
+@on_ranks(4)
+def test_one_process_follows_four_synchronised_ranks_for_20_steps(rank):
+    """The manual's rules for a multi-GPU recipe on one GPU: the same total batch, and the same learning rate."""
+    ours, stock = pair(network(), sync="full")
+    alone, ddp = copy.deepcopy(stock), DistributedDataParallel(ours)
+    optimizers = [torch.optim.SGD(model.parameters(), 0.05, 0.9, weight_decay=0.01) for model in (ours, alone, stock)]
+    start = stock[0].weight.clone()
+    for _ in range(20):
+        shares = skewed([2] * 4, 3, 2, 2)
+        ddp(shares[rank]).sin().mean().backward()
+        with wb.exact(alone, 2):
+            alone(torch.cat(shares)).sin().mean().backward()
+        stock(torch.cat(shares)).sin().mean().backward()
+        for optimizer in optimizers:
+            optimizer.step(), optimizer.zero_grad()
+        for model in (ours, alone):
+            torch.testing.assert_close(model.state_dict(), stock.state_dict(), rtol=1e-9, atol=1e-9)
+    assert (stock[0].weight - start).abs().max() > 0.01

@@ -8,7 +8,7 @@ import wholebatch as wb
 from support import emulator
 from support.launches import launches
 from support.networks import unit
-from wholebatch._cli.check.networks import resnet
+from wholebatch._cli.networks import resnet
 
 STOCK_RESNET = 571  # launches in a step, with the gradients accumulated
 

@@ -22,18 +22,42 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def convert(model: Model, *, sync: str | None = None, group: ranks.Group = None, skip: Iterable[str] = ()) -> Model:
-    """Converts every BatchNorm under `model`, or `model` itself, in place, and returns `model`.
+    """Converts every BatchNorm under `model`, or `model` itself, in place.
 
-    A converted layer updates its running statistics once per real forward, whatever checkpointing replays it, and can
-    pool them under `accumulate`. Parameters, buffers, hooks, modes and a subclass's own behaviour are kept.
+    A converted layer updates its running statistics once per real forward, under any checkpointing: reentrant or not,
+    nested, selective, fairscale's, timm's or your own `autograd.Function`. It can pool them under `accumulate`.
+    `torch.compile(fullgraph=True)` works around and inside a checkpoint, and windows and pauses cause no recompilation.
+
+    Layer objects, parameters, buffers, hooks, sharing, modes and `isinstance` all survive, so an existing optimizer
+    still works. Converting again is harmless. Every converted layer has read-only `sync` and `group` attributes.
+
+    | Layer | Result |
+    | --- | --- |
+    | `nn.BatchNorm1d/2d/3d`, their lazy forms, `nn.SyncBatchNorm` | Converted |
+    | A subclass that normalises through `super().forward` | Converted, with its own behaviour on top |
+    | timm's `BatchNormAct2d`, `SyncBatchNormAct`, `SplitBatchNorm2d` | Converted |
+    | A subclass that calls `F.batch_norm` itself, or writes the buffers | Refused, unless skipped |
+    | A scripted layer, or one whose `forward` was replaced on the instance | Refused, unless skipped |
+    | Quantised BatchNorm, `InstanceNorm` | Ignored |
 
     Args:
+        model: Any module.
         sync: "off" never communicates. "running" normalises locally and pools the running statistics over ranks.
             "full" normalises over all ranks' samples. None keeps each layer's setting, which is "off" for a stock
             layer and "full" for an `nn.SyncBatchNorm`.
         group: A `ProcessGroup`, or a number of consecutive ranks (every rank must then call `convert`). The default is
             all ranks if `sync` is given, and otherwise each layer's present group.
         skip: Paths of layers to leave alone. The path of a container stands for every layer in it.
+
+    Returns:
+        `model` itself.
+
+    Examples:
+        >>> from torch.utils.checkpoint import checkpoint
+        >>> model = wb.convert(nn.Sequential(nn.BatchNorm1d(4), nn.Tanh()))
+        >>> checkpoint(model, torch.randn(8, 4), use_reentrant=False).sum().backward()
+        >>> int(model[0].num_batches_tracked)  # a stock layer would count the recomputation too
+        1
     """
     check_options(sync, group)
     found = batch_norms(model)
@@ -42,7 +66,7 @@ def convert(model: Model, *, sync: str | None = None, group: ranks.Group = None,
     # A layer that had to be skipped once stays skipped, so that converting again is harmless.
     skipped |= {layer for _, layer in found if SKIPPED in vars(layer) and obstacle(layer)}
     layers = [(path, layer) for path, layer in found if layer not in skipped]
-    refuse_unconvertible(layers, "or leave it alone with skip=[{path!r}]")
+    refuse_unconvertible(layers, "or leave it alone with skip={paths}")
     if group is not None and sync is None and layers and not any(_syncs(layer) for _, layer in layers):
         raise idle_group(group)
     if sync != "off":
@@ -59,7 +83,21 @@ def convert(model: Model, *, sync: str | None = None, group: ranks.Group = None,
 
 
 def revert(model: Model) -> Model:
-    """Gives every converted layer under `model` its original class back, in place, and returns `model`."""
+    """Gives every converted layer under `model` its original class back, in place.
+
+    `wholebatch.BatchNorm2d` becomes `nn.BatchNorm2d`. A class that was itself derived from a converted layer has no
+    original, and is refused.
+
+    Args:
+        model: Any module.
+
+    Returns:
+        `model` itself.
+
+    Examples:
+        >>> type(wb.revert(wb.convert(nn.BatchNorm2d(4)))) is nn.BatchNorm2d
+        True
+    """
     layers = batch_norms(model)
     refuse_in_window(layers, "revert")
     for path, layer in layers:
@@ -104,12 +142,19 @@ def obstacle(layer: nn.Module) -> str | None:
 
 
 def refuse_unconvertible(layers: Iterable[tuple[str, nn.Module]], way_out: str) -> None:
-    for path, layer in layers:
-        if reason := obstacle(layer):
-            raise WholebatchError(
-                f"cannot convert {name(path)} ({type(layer).__name__}) faithfully: {reason}. Make it normalise "
-                f"through super().forward(x) alone, {way_out.format(path=path)}."
-            )
+    """`way_out` is given the paths of all such layers, or following it would only lead to the next one."""
+    found = [(path, layer, reason) for path, layer in layers if (reason := obstacle(layer))]
+    for path, layer, reason in found:
+        raise WholebatchError(
+            f"cannot convert {name(path)} ({type(layer).__name__}) faithfully: {reason}. Make it normalise "
+            f"through super().forward(x) alone, {way_out.format(paths=[path for path, *_ in found])}."
+        )
+
+
+def call_to_convert(model: nn.Module) -> str:
+    """For a remedy: a call that will not be refused in its turn."""
+    paths = [path for path, layer in batch_norms(model) if obstacle(layer) and SKIPPED not in vars(layer)]
+    return f"wholebatch.convert(model, skip={paths})" if paths else "wholebatch.convert(model)"
 
 
 def adopt(layer: Any, path: str | None, mixin: type | None = None) -> Tracker:

@@ -155,7 +155,7 @@ def is_kept_by(model: nn.Module, call: Call) -> bool:
 def on_scratch(call: Call) -> tuple[Any, Tensor]:
     """The call's result and its moments, with the buffers left alone.
 
-    They are replaced and not left out, so that autograd saves as much as it will in a replay after the block.
+    They are replaced and not left out, so that autograd saves as much as it will in a recomputation after the block.
     """
     x, given = call.arguments["input"], call.arguments
     moments, mean, variance = portable.blank_moments(x)

@@ -63,7 +63,7 @@ class _Setting:
 
     def __set__(self, layer: Layer, value: object) -> None:
         if self.key not in vars(layer):
-            raise AttributeError(f"{self.key} is read-only: call wholebatch.convert(model, {self.key}=...).")
+            raise AttributeError(f"{self.key} is read-only: call wholebatch.convert(model, sync=..., group=...).")
         vars(layer)[self.key] = value
 
 
@@ -123,10 +123,12 @@ class Layer(StockBatchNorm):
 
     def _replicate_for_data_parallel(self) -> Any:
         settings = self._wholebatch.settings
-        if settings.chunks != 1 or (settings.sync != "off" and ranks.is_running()):
+        deferred = settings.chunks != 1 and not self._wholebatch.pending.in_window()
+        if deferred or (settings.sync != "off" and ranks.is_running()):
             raise WholebatchError(
                 f"{name(settings.path)} is deferred or synchronised, and nn.DataParallel would make its updates in "
-                "copies that it throws away. Use DistributedDataParallel, or a plain convert() with accumulate()."
+                "copies that it throws away. Use DistributedDataParallel, or call wholebatch.convert(model, "
+                "sync='off') and make each step's forwards under wholebatch.accumulate(model)."
             )
         return super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
 
@@ -196,8 +198,7 @@ def _as_stock(layer: Layer, x: Tensor, weight: Tensor | None, bias: Tensor | Non
     tracker, running = layer._wholebatch, _running(layer)
     if tracker.settings.chunks != 1 or tracker.settings.peers("full") or tracker.settings.peers("running"):
         raise WholebatchError(
-            f"{name(tracker.path)} is deferred or synchronised, which it cannot be under vmap. Call "
-            "wholebatch.convert(model, sync='off') on stock layers, or loop over the models."
+            f"{name(tracker.path)} is deferred or synchronised, which it cannot be under vmap. Loop over the models."
         )
     if not tracker.counts(torch.is_grad_enabled()):
         return F.batch_norm(x, running.mean.clone(), running.variance.clone(), weight, bias, True, 0.0, layer.eps)
@@ -270,25 +271,53 @@ def running_of(layer: StockBatchNorm) -> Running | None:
 
 
 class BatchNorm1d(nn.BatchNorm1d, Layer):
-    """`nn.BatchNorm1d`, converted: for (N, C) or (N, C, L) input. See `BatchNorm2d`."""
+    """`nn.BatchNorm1d`, converted: for (N, C) or (N, C, L) input. See `BatchNorm2d`.
+
+    Args:
+        num_features (int): The channels, C. This and the other stock arguments are `nn.BatchNorm1d`'s.
+        sync (str | None): As for `convert`.
+        group (ProcessGroup | int | None): As for `convert`.
+
+    Examples:
+        >>> wb.BatchNorm1d(4)(torch.randn(8, 4)).shape
+        torch.Size([8, 4])
+    """
 
     __module__ = "wholebatch"
 
 
 class BatchNorm2d(nn.BatchNorm2d, Layer):
-    """`nn.BatchNorm2d`, converted: for (N, C, H, W) input.
+    """`nn.BatchNorm2d`, converted: for (N, C, H, W) input. Its forward returns a tensor of the same shape.
 
     In training, y = (x - mean) / sqrt(variance + eps) * weight + bias, with each channel's mean and biased variance.
-    The running statistics take the unbiased variance, once per real forward or once per `accumulate` window, and never
-    from a replay. An update from no samples, or to a non-finite value, is dropped. Eval mode is stock.
+    The running statistics take the unbiased variance, once per real forward or once per accumulation window, and never
+    from a checkpoint's recomputation. Eval mode is stock.
 
-    It takes the stock arguments, and `sync` and `group` as `convert` does.
+    Args:
+        num_features (int): The channels, C. This and the other stock arguments are `nn.BatchNorm2d`'s.
+        sync (str | None): As for `convert`.
+        group (ProcessGroup | int | None): As for `convert`.
+
+    Examples:
+        >>> layer = wb.BatchNorm2d(4, sync="full")
+        >>> isinstance(layer, nn.BatchNorm2d), layer.sync
+        (True, 'full')
     """
 
     __module__ = "wholebatch"
 
 
 class BatchNorm3d(nn.BatchNorm3d, Layer):
-    """`nn.BatchNorm3d`, converted: for (N, C, D, H, W) input. See `BatchNorm2d`."""
+    """`nn.BatchNorm3d`, converted: for (N, C, D, H, W) input. See `BatchNorm2d`.
+
+    Args:
+        num_features (int): The channels, C. This and the other stock arguments are `nn.BatchNorm3d`'s.
+        sync (str | None): As for `convert`.
+        group (ProcessGroup | int | None): As for `convert`.
+
+    Examples:
+        >>> wb.BatchNorm3d(4)(torch.randn(2, 4, 3, 3, 3)).shape
+        torch.Size([2, 4, 3, 3, 3])
+    """
 
     __module__ = "wholebatch"

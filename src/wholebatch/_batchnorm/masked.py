@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
+from wholebatch._batchnorm.convert import call_to_convert
 from wholebatch._batchnorm.layer import Layer
 from wholebatch._batchnorm.masks import Block, Mask
 from wholebatch._batchnorm.models import SKIPPED, batch_norms
@@ -17,15 +18,33 @@ from wholebatch._torch import regions
 
 @contextmanager
 def masked(model: nn.Module, mask: Mask) -> Iterator[None]:
-    """A context manager in which positions where `mask` is false stay out of BatchNorm's statistics and gradients.
+    """Keeps padding out of BatchNorm's statistics and gradients.
 
-    They come out as zero, in eval mode too. An inner block replaces an outer one, and a checkpoint's replay uses its
-    first pass's mask even after the block has ended. Each thread has its own mask.
+    Where `mask` is false the output is zero, in eval mode too, and a NaN goes no further. Only converted layers are
+    masked: a convolution still reads the padding beside real frames, a layer that `convert` skipped still counts it,
+    and a subclass's own activation comes after the zeroing.
+
+    An inner block replaces an outer one. Each thread has its own mask, but one that runs a part of the model for
+    another's call, as a pipeline's threads do, takes that one's.
+
+    A checkpoint's recomputation uses its first pass's mask even after the block has ended. So a function must still
+    give the same answer then: make a new one for each batch. The recomputation raises if the mask tensor was
+    overwritten, or if the layer is compiled inside the checkpoint and backward runs outside the block.
 
     Args:
         model: A converted model.
-        mask: A bool tensor shaped like a layer's input without its channel axis, or a pure function `(path, input)`
-            that returns one, or None for a layer with no padding.
+        mask: A bool tensor shaped like a layer's input without its channel axis. Or, to follow subsampling between
+            layers, a pure function `(path, input)` that returns one, or None for a layer with no padding.
+
+    Returns:
+        A context manager.
+
+    Examples:
+        >>> layer, lengths = wb.BatchNorm1d(1, momentum=1.0), torch.tensor([[3], [1]])
+        >>> with wb.masked(layer, torch.arange(3) < lengths):
+        ...     y = layer(torch.tensor([[[1.0, 2, 3]], [[6, 99, 99]]]))
+        >>> float(layer.running_mean), y[1, 0, 1:].tolist()
+        (3.0, [0.0, 0.0])
     """
     if not (mask.dtype == torch.bool if isinstance(mask, Tensor) else callable(mask)):
         got = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
@@ -36,7 +55,7 @@ def masked(model: nn.Module, mask: Mask) -> Iterator[None]:
     for path, layer in layers:
         if not isinstance(layer, Layer):
             raise WholebatchError(
-                f"{name(path)} is not converted, so it cannot be masked. Call wholebatch.convert(model)."
+                f"{name(path)} is not converted, so it cannot be masked. Call {call_to_convert(model)}."
             )
     start, thread = regions.position(), threading.get_ident()
     with ExitStack() as undo:

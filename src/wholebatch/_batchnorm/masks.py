@@ -1,4 +1,4 @@
-"""Which mask a forward uses. A replay uses its first pass's, although that `masked` block may have ended."""
+"""Which mask a forward uses. A recomputation uses its first pass's, although that `masked` block may have ended."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Block(NamedTuple):
 
     mask: Mask
     path: str
-    start: regions.Position  # a checkpoint that enclosed the block will enter it again when it replays
+    start: regions.Position  # a checkpoint that enclosed the block will enter it again when it recomputes
     thread: int
     model: weakref.ref[nn.Module]
 
@@ -63,7 +63,7 @@ class Masking:
         return found[0] if found else None
 
     def choose(self, path: str | None) -> Block | None:
-        """The block that applies to the forward now running, noted for any checkpoint that may replay it."""
+        """The block that applies to the forward now running, noted for any checkpoint that may recompute it."""
         here = regions.position()
         block = self._in_force(path, here.replaying is not None)
         outside: list[Any] = []
@@ -95,8 +95,8 @@ def _version(block: Block | None) -> int:
 
 def lost_mask(path: str | None, reason: str) -> WholebatchError:
     return WholebatchError(
-        f"{name(path)} is being replayed and cannot have its first pass's mask: {reason}. Enter masked() inside the "
-        "checkpointed function, and pass the mask to that as an argument."
+        f"{name(path)} is being recomputed and cannot have its first pass's mask: {reason}. Enter masked() inside the "
+        "checkpointed function, and pass a copy of the mask to that as an argument."
     )
 
 

@@ -60,7 +60,9 @@ def one_value(path: str | None, shape: Sequence[int], where: str = "") -> BadVal
     remedy = (
         "Use micro-batches of 2 or more, or wrap the model in wholebatch.Exact and give it a whole batch of 2 or more"
     )
-    if not where and not torch.compiler.is_compiling() and (given := _largest_batch()) > 1:
+    if where:
+        remedy = "Skip such a batch, or join it to another"
+    elif not torch.compiler.is_compiling() and (given := _largest_batch()) > 1:
         remedy = (
             f"The model was given {given} samples, and cut them itself, as ghost BatchNorm does. Choose sizes that "
             "leave no piece of 1, and drop a short last batch"
@@ -94,7 +96,7 @@ def pooling_moments(tracker: Tracker, shape: Sequence[int], masked: bool) -> Cal
 
     Under `exact` it is called later, so whatever depends on the time of the forward is settled here.
     """
-    collective = _collective(tracker, "replay" if internals.is_replaying() else "forward", shape[1])
+    collective = _collective(tracker, "recomputation" if internals.is_replaying() else "forward", shape[1])
     if collective:
         ranks.refuse_join(tracker.path)
     kept, is_replay = replays.kept_for(tracker) if collective else (None, False)

@@ -22,9 +22,23 @@ def is_paused(layer: nn.Module) -> bool:
 
 @contextmanager
 def paused(model: nn.Module) -> Iterator[None]:
-    """A context manager in which `model`'s BatchNorm layers, converted or stock, normalise as usual and record nothing.
+    """Lets BatchNorm normalise by batch statistics as usual, and record nothing: for a probe, or SAM's second pass.
 
-    It nests, and wins over an `accumulate` window.
+    It nests, and wins over an accumulation window. It covers stock layers too, by putting their buffers back, but a
+    stock layer that a checkpoint recomputes after the block still updates.
+
+    Args:
+        model: Any module, converted or not.
+
+    Returns:
+        A context manager.
+
+    Examples:
+        >>> layer = nn.BatchNorm1d(4)
+        >>> with wb.paused(layer):
+        ...     y = layer(torch.randn(8, 4))
+        >>> int(layer.num_batches_tracked)
+        0
     """
     with ExitStack() as undo:
         for _, layer in batch_norms(model):
@@ -42,8 +56,8 @@ def _without_update(model: nn.Module, call: functional.Call) -> Any:
 def _undo_updates(layer: Any) -> Iterator[None]:
     """Lets a stock layer update, and puts its buffers back.
 
-    Turning `track_running_stats` off would change what autograd saves. A checkpoint that is replayed on the other side
-    of the block's edge would then mistake the running statistics for the batch's, and give wrong gradients silently.
+    Turning `track_running_stats` off would change what autograd saves. A checkpoint that is recomputed across the
+    block's edge would then mistake the running statistics for the batch's, and give wrong gradients silently.
     """
     saved: dict[str, Tensor] = {}
 

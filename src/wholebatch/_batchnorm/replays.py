@@ -13,7 +13,7 @@ from wholebatch._torch import internals, nodes, regions
 
 @dataclass
 class Kept:
-    """The moments over all ranks of one forward. Under `exact` they arrive later, but before any replay needs them."""
+    """One forward's moments over all ranks. Under `exact` they arrive later, but before they are needed again."""
 
     moments: Tensor | None = None
 
@@ -22,9 +22,11 @@ class Kept:
 class _Calls:
     """One layer's forwards in one checkpoint."""
 
-    within: int | None  # the id of the replay that they were all made in. None if they differ, which muddles the order
+    within: (
+        int | None
+    )  # the id of the recomputation that they were all made in. None if they differ, which muddles the order
     kept: list[Kept] = field(default_factory=list)
-    task: int = -1  # the backward pass that is replaying them,
+    task: int = -1  # the backward pass that is recomputing them,
     done: int = 0  # and how far it has got
 
 
@@ -55,7 +57,7 @@ def _recall(region: Any, layer: object) -> Kept | None:
         return None
     if len(calls.kept) == 1:
         return calls.kept[0]
-    # A replay may stop early, so each counts from the start. A selective one may leave out any of the calls.
+    # A recomputation may stop early, so each counts from the start. A selective one may leave out any of the calls.
     if nodes.task() == -1 or any(map(regions.is_selective, internals.callers())):
         return None
     calls.task, calls.done = nodes.task(), calls.done + 1 if calls.task == nodes.task() else 1

@@ -52,7 +52,9 @@ class _Fused(torch.autograd.Function):
         ctx.call, ctx.eps, found = rest
         y, moments = call.forward(x, ctx.eps)
         found.append(moments)
-        ctx.save_for_backward(x, weight, moments, None)  # as the general path does, which a replay may take instead
+        ctx.save_for_backward(
+            x, weight, moments, None
+        )  # as the general path does, which a recomputation may take instead
         ctx.set_materialize_grads(False)
         return y
 

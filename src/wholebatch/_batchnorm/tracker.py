@@ -1,7 +1,7 @@
 """What a converted layer remembers between forwards, and when that becomes an update.
 
 All of it is ordinary Python, out of reach of `state_dict`, `.half()` and DDP's buffer broadcast. A forward reaches it
-through one operator, `record`, which is called on every pass and decides inside. So a first pass and its replay
+through one operator, `record`, which is called on every pass and decides inside. So a first pass and its recomputation
 dispatch the same operators, and compiled code neither guards on this state nor computes an output from it. When nothing
 watches the operators, the forward calls `note` itself.
 """
@@ -106,7 +106,8 @@ class Tracker:
         if (in_window or settings.chunks != 1) and moments.is_cuda and torch.cuda.is_current_stream_capturing():
             raise WholebatchError(
                 f"{name(self.path)} is pooling its statistics, which a CUDA graph cannot replay. "
-                "Capture and replay graphs outside accumulate(), or use torch.compile(mode='reduce-overhead')."
+                "Capture and replay graphs outside accumulate(), with no deferred layer, or use "
+                "torch.compile(mode='reduce-overhead')."
             )
         with self.pending.lock:
             waiting = self.pending.add(moments)
@@ -183,7 +184,7 @@ record = operators.define(
 
 
 def _check_mask(handle: Tensor, token: Tensor) -> None:
-    """Compiled code takes the mask in force, so in a replay that must be the first pass's."""
+    """Compiled code takes the mask in force, so in a recomputation that must be the first pass's."""
     tracker = find(handle)
     if tracker and tracker.masking and tracker.masking.choose(tracker.path) is not tracker.masking.block:
         if not internals.is_replaying():

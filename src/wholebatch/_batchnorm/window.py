@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from wholebatch._batchnorm import functional
+from wholebatch._batchnorm.convert import call_to_convert
 from wholebatch._batchnorm.layer import Layer, running_of
 from wholebatch._batchnorm.models import SKIPPED, TemporaryHook, batch_norms, refuse_in_window
 from wholebatch._batchnorm.pending import Opening
@@ -36,7 +37,7 @@ class Window:
         layers = batch_norms(self._model)
         stock = [(path, x) for path, x in layers if not isinstance(x, Layer) and SKIPPED not in vars(x)]
         for path, layer in stock:
-            _refuse_training(path, layer)
+            _refuse_training(self._model, path, layer)
         with _one_at_a_time:
             refuse_in_window(layers, "open a second window")
             if self._opening.is_open:
@@ -51,7 +52,7 @@ class Window:
                         if path and layer._wholebatch.path is None:
                             layer._wholebatch.configure(path=path)
                 for path, layer in stock:  # frozen now, but it could be switched to training in mid-window
-                    hook = TemporaryHook(partial(_refuse_training, path, layer, weakref.ref(opening)))
+                    hook = TemporaryHook(partial(_refuse_training, self._model, path, layer, weakref.ref(opening)))
                     self._hooks.enter_context(layer.register_forward_pre_hook(hook))
                 self._bare = functional.Pool(self._model)
                 self._hooks.enter_context(self._bare.watching(partial(_is_open, weakref.ref(opening))))
@@ -111,19 +112,42 @@ def _is_open(opening: weakref.ref[Opening]) -> bool:
     return found is not None and found.is_open
 
 
-def _refuse_training(path: str, layer: nn.Module, opening: weakref.ref[Opening] | None = None) -> None:
+def _refuse_training(
+    model: nn.Module, path: str, layer: nn.Module, opening: weakref.ref[Opening] | None = None
+) -> None:
     if layer.training and (opening is None or getattr(opening(), "is_open", False)):
         raise WholebatchError(
             f"{name(path)} ({type(layer).__name__}) is in training mode but is not converted, so it would update on "
-            f"every forward. Call wholebatch.convert(model) first; to leave this layer as it is, add skip=[{path!r}]."
+            f"every forward. Call {call_to_convert(model)} first; to leave this layer as it is, add skip=[{path!r}]."
         )
 
 
 def accumulate(model: nn.Module) -> Window:
-    """A context manager in which the running statistics of the converted `model` stay still.
+    """Makes one update of the running statistics from many forwards, as gradient accumulation needs.
 
-    On leaving, each layer makes one update from the mean and unbiased variance of everything that it saw. A layer that
-    saw nothing makes none, and an exception discards what is pending. Each forward is still normalised alone.
+    Inside this accumulation window the statistics stay still. On leaving, each layer makes one update from the mean and
+    unbiased variance of everything that it saw, with its momentum at that moment, whatever its mode is by then. A layer
+    that saw nothing makes none, and an exception discards what is pending. Each forward is still normalised alone, so
+    the gradients do not change: `exact` does that.
+
+    Every thread sees the window. Copies and `state_dict` leave out what is pending; `load_state_dict` and
+    `reset_running_stats` discard it. Refused: a training layer that was neither converted nor skipped, a second window
+    on a layer, and `convert`, `revert` or a forward on swapped buffers (`functional_call`) in mid-window.
+
+    Args:
+        model: A converted model.
+
+    Returns:
+        A context manager. Its `commit()` updates now and begins the next batch, and `discard()` forgets what is
+            pending. For callbacks it has `open()` and `close(commit=True)`.
+
+    Examples:
+        >>> layer = wb.BatchNorm1d(1, momentum=1.0)
+        >>> with wb.accumulate(layer):
+        ...     for x in torch.arange(6.0).view(6, 1).split(2):
+        ...         layer(x).sum().backward()
+        >>> float(layer.running_mean), float(layer.running_var), int(layer.num_batches_tracked)
+        (2.5, 3.5, 1)
     """
     batch_norms(model)
     return Window(model)

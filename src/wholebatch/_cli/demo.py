@@ -1,4 +1,4 @@
-"""Trains one small residual network several ways, from the same weights and on the same batches."""
+"""Fits one step in a budget. Then trains a small network several ways, with the same start and batches."""
 
 import copy
 import time
@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import wholebatch as wb
 from wholebatch._cli.measures import cosine, distance, gradients, statistics
+from wholebatch._cli.networks import resnet
 from wholebatch._kernels.backends import describe_backend
 
 BATCH, WIDTH, HELD_OUT = 32, 16, 450
@@ -106,8 +107,27 @@ def _train(
     ]
 
 
+def _show_a_budget(console: Console) -> None:
+    """In float64, since rounding alone moves the float32 gradients of so deep a network by a per cent."""
+    torch.manual_seed(0)
+    x = F.interpolate(_digits()[0].images[:BATCH], 96).expand(-1, 3, -1, -1).double().contiguous()
+    stock = resnet(WIDTH, classes=10).double()
+    split, accumulated = copy.deepcopy(stock), copy.deepcopy(stock)
+    stock(x).square().mean().backward()
+    for part in x.chunk(4):
+        (accumulated(part).square().mean() / 4).backward()
+    with wb.exact(split, memory=0.25):
+        split(x).square().mean().backward()
+    console.print(f"One step of a narrow ResNet-50 on {BATCH} images, under wholebatch.exact(model, memory=0.25):\n")
+    console.print(str(wb.explain(split)), end="\n\n")
+    ours, plain = (distance(gradients(model), gradients(stock)) for model in (split, accumulated))
+    console.print(f"Its gradients differ from the unsplit step's by {ours:.0e} of their size.")
+    console.print(f"Those of plain accumulation in 4 parts differ by {plain:.0%}.\n")
+
+
 def run(steps: int) -> None:
     console = Console(markup=False, highlight=False)
+    _show_a_budget(console)
     console.print(f"A small residual network on handwritten digits: {steps} steps of {BATCH} images.")
     table = Table(box=box.SIMPLE_HEAD, padding=0)
     table.add_column("BatchNorm")

@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"wholebatch {wholebatch.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    about = "train a small network on scikit-learn's digits, with and without wholebatch"
+    about = "fit a step in a memory budget, and train on scikit-learn's digits with and without wholebatch"
     demo = commands.add_parser("demo", help=about, description=about)
     demo.add_argument("--steps", type=_positive, default=60, help="optimizer steps per run (default: %(default)s)")
 

@@ -138,31 +138,65 @@ class Block:
 
 
 def exact(model: nn.Module, microbatch: int | None = None, *, memory: Memory = None, spill: Directory = None) -> Block:
-    """A context manager in which `model` is split to fit in memory, with the results of the whole batch.
+    """Splits `model`'s work to fit in memory, with the results of the whole batch.
 
     Outputs, gradients, running statistics, hooks and the effects of the model's Python are those of the unsplit step.
-    Whatever cannot be split runs whole, and splitting resumes after it. The model is neither wrapped nor changed. The
-    block may hold one forward, a step or a whole training run, and backward may come after it.
+    Whatever cannot be split runs whole, and splitting resumes after it. The block may hold one forward, a step or a
+    whole training run, and backward may come after it.
+
+    It covers whatever runs the model's modules on this thread, through `forward` or any other method. The model is not
+    wrapped or changed, so copies and checkpoints are stock's, in mid-block too. A nested block or `Exact` joins the
+    outer one, and takes its settings.
 
     Args:
         model: Any module, converted or not. For several, pass an `nn.ModuleList`.
-        microbatch: The most samples in an operator. Without `memory`, the device holds only that many, and the rest
-            are spilled.
+        microbatch: The most samples in an operator. 1 works, even with (N, C) layers. Without `memory`, the device
+            holds only that many, and the rest are spilled.
         memory: The most that a step may add on the device, beyond one set of parameter gradients: bytes, text such as
             "8GiB", a float in (0, 1] for that share of the unsplit step's, or "auto" for what is free. It is "auto"
             if `microbatch` is not given either.
-        spill: Where activations may wait off the device: None for an accelerator's host memory, or a directory.
+        spill: Where activations may wait off the device: None for an accelerator's host memory, or a directory, which
+            is made if need be.
+
+    Returns:
+        A context manager, which has `open()` and `close()` for callbacks.
+
+    Examples:
+        >>> model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), torch.randn(8, 4)
+        >>> with wb.exact(model, microbatch=1):
+        ...     y = model(x)
+        >>> torch.allclose(y, model(x), atol=1e-5)
+        True
     """
     return Block(model, options_for(model, microbatch, memory, spill))
 
 
 def explain(model: nn.Module) -> Report:
-    """What the last step of `model` under `exact` or `Exact` held, recomputed, moved and ran whole.
+    """Says what the last step under `exact` or `Exact` held, recomputed, moved and ran whole.
+
+    Before backward, it covers the forward alone. It raises if there has been no step.
+
+    | Field | Meaning |
+    | --- | --- |
+    | `peak_bytes` | The most that the step held, beyond the parameter gradients made by then, as the plan counts it |
+    | `unsplit_bytes` | The same for the unsplit step |
+    | `flops_ratio` | Its convolutions, matrix products and attention, as a multiple of the unsplit step's |
+    | `spilled_bytes` | Bytes moved off the device and back, both directions added |
+    | `whole` | The tensors that had to be made whole, largest first, each with `layer`, `line`, `bytes` and `why` |
+
+    Args:
+        model: The model, or its `Exact`.
 
     Returns:
-        A report that prints as a table. It has `peak_bytes` and `unsplit_bytes`, which leave out one set of parameter
-        gradients; `flops_ratio`, to the unsplit step's; `spilled_bytes`, in both directions; and `whole`, a list of
-        `(layer, line, bytes, why)`, largest first. Before backward, it covers the forward alone.
+        A report with those fields, which prints as a table.
+
+    Examples:
+        >>> model = nn.Sequential(*(nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8)) for _ in range(9)))
+        >>> with wb.exact(model, memory=0.5):
+        ...     model(torch.randn(32, 8, 32, 32)).square().mean().backward()
+        >>> report = wb.explain(model)
+        >>> report.peak_bytes <= report.unsplit_bytes / 2, report.spilled_bytes
+        (True, 0)
     """
     if not isinstance(model, nn.Module):
         raise BadValue(f"expected an nn.Module, not {type(model).__name__}.")

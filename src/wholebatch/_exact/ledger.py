@@ -54,6 +54,9 @@ def empty_cache() -> None:
     """Gives back to the system the pinned host memory that models keep to spill to, and any that PyTorch has cached.
 
     What a step still needs is kept. The next step that spills pins its memory again, which is slow.
+
+    Examples:
+        >>> wb.empty_cache()  # after training, say, and before a long evaluation
     """
     for ledger in list(_ledgers.values()):
         with ledger.lock:

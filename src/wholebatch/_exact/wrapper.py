@@ -84,15 +84,28 @@ def _lent_notes(wrapper: Exact) -> Iterator[None]:
 class Exact(Wrapper):
     """`model`, with `exact` around each call of its `forward` and of its other methods.
 
-    Call it with the whole batch, and apply any loss to the whole output.
+    Call it with the whole batch, and it returns the model's whole output. `state_dict`, `named_parameters` and
+    `get_submodule` use the model's own names, so you can wrap just a backbone without changing your checkpoints.
+
+    Attributes are read and set through the wrapper; to index a `Sequential`, use `.module`. Calling a submodule
+    directly, as `wrapper.backbone(x)`, is not split: use the block for that. If the model takes labels or has
+    `save_pretrained`, `isinstance` sees its class too, as transformers' `Trainer` requires.
+
+    The batch may stay on the CPU while the model is on a GPU. The wrapper then moves every CPU tensor among the
+    arguments, a micro-batch at a time, and hands `forward` copies of the containers that held them.
 
     Args:
-        model: Unmodified, converted or not. It is kept as `.module`, and its own names serve for `state_dict`,
-            `named_parameters` and `get_submodule`.
+        model: Unmodified, converted or not. It is kept as `.module`.
         microbatch: The most samples in an operator, as for `exact`.
         memory: The budget, as for `exact`. It covers all the calls that await one backward pass.
         spill: Where activations may wait off the device, as for `exact`.
         shared: Not needed: the operators show which tensors hold samples. It may name arguments of `model.forward`.
+
+    Examples:
+        >>> model = wb.Exact(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), microbatch=2)
+        >>> model(torch.randn(8, 4)).square().mean().backward()
+        >>> int(model.state_dict()["1.num_batches_tracked"])
+        1
     """
 
     forward = _Forward()

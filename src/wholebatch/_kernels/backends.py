@@ -18,11 +18,31 @@ _triton: Any = None  # our module of Triton passes, while that is the choice
 
 
 def set_backend(name: str) -> None:
-    """Chooses who computes BatchNorm, for the whole process.
+    """Chooses who computes training-mode BatchNorm, for the whole process.
 
-    "portable" is PyTorch's own operators. "native" is the C++ kernel, for CPU tensors, and "auto" (the default) is that
-    if it is usable. "triton" adds Triton kernels for GPU tensors. The environment variable WHOLEBATCH_BACKEND sets the
-    initial choice. Inputs that no chosen kernel covers take the portable path.
+    | Name | Who computes it |
+    | --- | --- |
+    | `"native"` | On the CPU, the C++ kernel, with AVX-512, AVX2 or baseline vectors as the processor allows |
+    | `"portable"` | PyTorch's own operators, with stock's output bit for bit on dense input |
+    | `"auto"` | The default: the kernel, if it was built and can share PyTorch's threads |
+    | `"triton"` | Triton kernels on a CUDA or ROCm GPU, and on the CPU as `"auto"` |
+
+    The kernels cover float32, bfloat16 and float16 in the contiguous and channels-last layouts; on the CPU, input with
+    other strides is copied first. The C++ one obeys `torch.set_num_threads`, and for a given thread count its results
+    repeat exactly. Other devices and dtypes, second derivatives, `torch.func` and unsynchronised layers under
+    `torch.compile` take the portable path.
+
+    With channels-last or (N, C) input on the CPU, stock's output loses accuracy when the mean is thousands of
+    deviations from zero. The portable output shares that; the running statistics do not.
+
+    Args:
+        name: One of those. The environment variable `WHOLEBATCH_BACKEND` sets the initial choice.
+
+    Examples:
+        >>> wb.set_backend("portable")
+        >>> wb.get_backend()
+        'portable'
+        >>> wb.set_backend("auto")
     """
     global _choice, _triton
     if name not in ("auto", "native", "portable", "triton"):
@@ -72,7 +92,15 @@ def is_native() -> bool:
 
 
 def get_backend() -> str:
-    """It is "triton" if that was chosen, and otherwise the back end for CPU tensors, "native" or "portable"."""
+    """Says which back end is in use.
+
+    Returns:
+        "triton" if that was chosen, and otherwise the one for CPU tensors, "native" or "portable".
+
+    Examples:
+        >>> wb.get_backend() in ("native", "portable", "triton")
+        True
+    """
     return "triton" if _triton else "portable" if why_portable() else "native"
 
 

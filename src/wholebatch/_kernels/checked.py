@@ -46,9 +46,8 @@ class Call:
         self._is_alike_in_backward: Any = None
 
     def _run(self, *rest: Any) -> None:
-        native.kernel.run(
-            native.chosen, native.thread_pool, torch.get_num_threads(), *self._sizes, *rest, 0, *native.UNBOUNDED
-        )
+        run: Any = native.kernel.run
+        run(native.chosen, native.thread_pool, torch.get_num_threads(), *self._sizes, *rest, 0, *native.UNBOUNDED)
 
     def forward(self, x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         y, moments = torch.empty_like(x), torch.empty(3, self._width, dtype=torch.float64, device=_CPU)
@@ -56,7 +55,10 @@ class Call:
         return y, moments
 
     def update(self, moments: Tensor, momentum: float | None) -> None:
-        native.kernel.update(*self.places[2:], address_to_read(moments), self._width, momentum is None, momentum or 0.0)
+        mean, variance, updates = self.places[2:]
+        native.kernel.update(
+            mean, variance, updates, address_to_read(moments), self._width, momentum is None, momentum or 0.0
+        )
 
     def backward(self, dy: Tensor, x: Tensor, moments: Tensor, weight: Tensor, eps: float) -> Any:
         """dx, Σdy and Σdy·x̂, or None if these are not tensors that the kernel takes as they are."""

@@ -1,5 +1,6 @@
 """Watches one training step for the ways in which a split batch corrupts BatchNorm."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from wholebatch._batchnorm import functional
+from wholebatch._batchnorm.convert import call_to_convert, obstacle
 from wholebatch._batchnorm.layer import Layer
 from wholebatch._batchnorm.models import batch_norms, is_batch_norm
 from wholebatch._distributed import ranks
@@ -19,12 +21,36 @@ from wholebatch._tools.watchers import BareCalls, Step, Summary, Watcher
 
 @contextmanager
 def audit(model: nn.Module, *, min_samples: int = 8, group: ranks.Group = None) -> Iterator[Report]:
-    """A context manager around one optimizer step of any loop, on any model. It only watches, and yields a report.
+    """Watches one optimizer step of your own loop for the ways in which a split batch corrupts BatchNorm.
+
+    It changes nothing. It sees BatchNorm layers and bare calls of `F.batch_norm`, and says so if it saw none. Compiled
+    code runs no hooks, so there only a layer's number of updates and its buffers are checked.
+
+    | Kind of finding | Meaning |
+    | --- | --- |
+    | `"recomputed"` | A checkpoint's recomputation updated the statistics |
+    | `"repeated-update"` | Real forwards updated them more than once |
+    | `"small-batch"` | Fewer than `min_samples` samples were normalised together |
+    | `"ranks-differ"` | Ranks that should hold the same statistics do not |
+    | `"non-finite"` | The layer's output or statistics held an `inf` or a NaN |
 
     Args:
+        model: Any module, converted or not.
         min_samples: Normalising over fewer samples than this is a finding.
-        group: The ranks that hold copies of `model`, by default all. Each must audit the same step. 1 audits this
-            rank alone.
+        group: The ranks that hold copies of `model`, by default all. Each must audit the same step. In a pipeline pass
+            the data-parallel group, and for this rank alone pass 1.
+
+    Returns:
+        A context manager, which gives a report to print once the block has ended. Its `ok` is true if its `findings`
+            are empty. Each finding has a `layer`, a `kind`, its `evidence` and a `remedy`.
+
+    Examples:
+        >>> model = nn.BatchNorm1d(4)
+        >>> with wb.audit(model) as report:
+        ...     for x in torch.randn(16, 4).split(4):
+        ...         model(x).square().mean().backward()
+        >>> [finding.kind for finding in report.findings]
+        ['repeated-update', 'small-batch']
     """
     require_positive(min_samples, "min_samples")
     ranks.check_group(group)
@@ -52,13 +78,23 @@ def audit(model: nn.Module, *, min_samples: int = 8, group: ranks.Group = None) 
         watched[next(name for name in names if name not in watched)] = calls
     mine = {path: step.summary() for path, step in watched.items()}
     everyone = ranks.gather_objects(peers, mine, ("the end of audit()",)) if peers else {}
-    report._findings = []
+    report._findings, call = [], call_to_convert(model)
     for path, seen in mine.items():
         copies = {rank: theirs[path] for rank, theirs in everyone.items() if path in theirs}
-        report._findings += _judge(path, watched[path].layer, seen, copies, min_samples)
+        found = _judge(path, layer := watched[path].layer, seen, copies, min_samples)
+        own = path in watchers and obstacle(layer) is not None
+        report._findings += (_with_a_call_that_works(finding, call, own) for finding in found)
     report._layers = len(mine)
     report._saw_any = any(watched[path].ran or seen.updates for path, seen in mine.items())
     report._unseen = [path for path, seen in mine.items() if seen.updates and not seen.samples]
+
+
+def _with_a_call_that_works(finding: Finding, call: str, unconvertible: bool) -> Finding:
+    if unconvertible and "convert" in finding.remedy:
+        remedy = f"# first make this layer normalise through super().forward(x) alone, and then: {finding.remedy}"
+    else:
+        remedy = finding.remedy.replace("wholebatch.convert(model", call.removesuffix(")"))
+    return dataclasses.replace(finding, remedy=remedy)
 
 
 def _sync_of(layer: Any) -> tuple[str, list[int] | None]:
@@ -77,10 +113,10 @@ def _judge(path: str, layer: Any, seen: Summary, copies: dict[int, Summary], min
     momentum, bare = getattr(layer, "momentum", None), not isinstance(layer, nn.Module)  # tracing drops the momentum
     rate = "" if momentum is None else f", so momentum {momentum:g} acts as {1 - (1 - momentum) ** seen.updates:.3g}"
     if seen.in_replays > 0:
-        evidence = f"{seen.updates} updates per step, {seen.in_replays} of them in replays{rate}"
+        evidence = f"{seen.updates} updates per step, {seen.in_replays} of them in recomputations{rate}"
         around = "with wholebatch.accumulate(wholebatch.convert(model)):  # around the step's forwards and backwards"
         yield Finding(path, "recomputed", evidence, around if bare else "wholebatch.convert(model)")
-    # fairscale's patch moves each forward's update into its replay.
+    # fairscale's patch moves each forward's update into its recomputation.
     if (seen.updates - seen.in_replays or min(seen.updates, len(seen.samples))) > 1:
         remedy = "with wholebatch.accumulate(wholebatch.convert(model)):  # around the step's forwards"
         yield Finding(path, "repeated-update", f"{seen.updates} updates per step{rate}", remedy)

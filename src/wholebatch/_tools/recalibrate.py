@@ -30,16 +30,38 @@ def recalibrate(
     group: ranks.Group = None,
     progress: bool | None = None,
 ) -> Model:
-    """Sets the running statistics to the mean and unbiased variance pooled over all `batches`, and returns `model`.
+    """Sets the running statistics to the mean and unbiased variance pooled over all `batches`.
 
-    Each batch is normalised by its own statistics, as in training. Frozen layers in a training model stay as they are;
-    a model wholly in eval mode is recalibrated throughout. Nothing else changes, and the model need not be converted.
+    `swa_utils.update_bn` instead averages each batch's variance, and so loses the part between batches.
+
+    Each batch is normalised by its own statistics, even under `sync="full"`, since loaders of different lengths cannot
+    be paired up. So use batches as large as training's combined one. They fit more easily, as no gradients are kept.
+
+    Frozen layers in a training model stay as they are, and a model wholly in eval mode is recalibrated throughout. A
+    layer that is never reached keeps its statistics; so does one whose new ones are not finite, with a warning. Only
+    BatchNorm changes mode meanwhile. Modes, momenta, classes and `num_batches_tracked` end as they began, and an
+    exception changes nothing.
+
+    An EMA or SWA model has weights that never ran, so no stored statistics fit them. Before evaluating or saving one,
+    call `wb.recalibrate(averaged.eval(), train_loader)`. Eval mode keeps dropout off, as it will be in use. If training
+    keeps some BatchNorm layers frozen, switch the others back to `train()` before that call, and only those change.
 
     Args:
-        forward: Called as `forward(model, batch)`. By default a tensor is passed as it is, a tuple or list by its first
-            item, and a mapping as keywords.
+        model: Any module, converted or not.
+        batches: Such as a loader, or `x.split(64)`. With (N, C) layers, drop a last batch of 1.
+        forward: Called as `forward(model, batch)`; with DDP, call `model.module` in it. By default a tensor is passed
+            as it is, a tuple or list by its first item, and a mapping as keywords.
         sync: Whether to pool over the ranks of `group` too. All must call this; their loaders may differ in length.
+        group: As for `convert`.
         progress: Whether to show a progress bar. By default there is one on a terminal.
+
+    Returns:
+        `model` itself.
+
+    Examples:
+        >>> layer = wb.recalibrate(nn.BatchNorm1d(1), torch.arange(6.0).view(6, 1).split(2))
+        >>> float(layer.running_mean), float(layer.running_var)
+        (2.5, 3.5)
     """
     if not isinstance(sync, bool):
         raise BadValue(f"sync must be True or False, not {sync!r}.")
@@ -64,7 +86,7 @@ def recalibrate(
         )
     others = [layer for _, layer in layers if SKIPPED in vars(layer) and obstacle(layer)]
     layers = [(path, layer) for path, layer in layers if layer not in others]
-    refuse_unconvertible(layers, "or leave it alone by first calling convert(model, skip=[{path!r}])")
+    refuse_unconvertible(layers, "or leave it alone by first calling wholebatch.convert(model, skip={paths})")
     for path, layer in layers:
         if is_paused(layer):
             raise WholebatchError(f"cannot recalibrate {name(path)} inside paused(). Leave that block first.")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from wholebatch._errors import WholebatchError
 
 _TITLES = {
-    "recomputed": "a checkpoint's replay updated the running statistics",
+    "recomputed": "a checkpoint's recomputation updated the running statistics",
     "repeated-update": "the running statistics were updated more than once in the step",
     "small-batch": "too few samples were normalised together",
     "ranks-differ": "the running statistics differ between ranks",

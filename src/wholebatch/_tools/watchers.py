@@ -102,7 +102,7 @@ class BareCalls(Step):
         try:
             y = call.run(given)
             return y
-        finally:  # a replay may be stopped as soon as the kernel has run
+        finally:  # a recomputation may be stopped as soon as the kernel has run
             self._leave(layer, (), y[0] if isinstance(y, tuple) else y)
 
 

@@ -1,7 +1,7 @@
-"""Which checkpoints enclose the running code, and which one is being replayed. These too are private to PyTorch.
+"""Which checkpoints enclose the running code, and which one is being recomputed. These too are private to PyTorch.
 
-A *region* is an object that a checkpoint keeps from its first pass to its replay: the context of an autograd.Function,
-or the frame object of a non-reentrant checkpoint.
+A *region* is an object that a checkpoint keeps from its first pass to its recomputation: the context of an
+autograd.Function, or the frame object of a non-reentrant checkpoint.
 """
 
 import inspect
@@ -17,7 +17,7 @@ from wholebatch._torch.internals import callers, is_checkpoint_unpacking, is_rep
 
 class Position(NamedTuple):
     enclosing: list[Any]  # regions in their first pass
-    replaying: Any  # the region being replayed, or None
+    replaying: Any  # the region being recomputed, or None
 
 
 def position() -> Position:
@@ -64,7 +64,7 @@ def is_selective(frame: FrameType) -> bool:
 
 
 def anchor(region: Any) -> Any:
-    """What a region shares with its replay. GPipe's and fairscale's pipelines replay in a second node."""
+    """What a region shares with its recomputation. GPipe's and fairscale's pipelines recompute in a second node."""
     return getattr(region, "recomputed", region) if isinstance(region, BackwardCFunction) else region
 
 

@@ -14,7 +14,7 @@ from wholebatch._errors import require_positive
 from wholebatch._kernels.moments import merge_layers
 from wholebatch._torch.internals import replace_child
 
-_WAY_OUT = "or leave it alone by first calling wholebatch.convert(model, skip=[...]) with its path"
+_WAY_OUT = "or leave it alone by first calling wholebatch.convert(model, skip={paths})"
 
 
 class _Deferring(Layer):
@@ -47,9 +47,23 @@ class _Deferring(Layer):
 
 
 class DeferredBatchNorm(_Deferring):
-    """BatchNorm for input of any rank from 2 up, which makes one update from every `chunks` forwards.
+    """Stands in for fairscale's, torchgpipe's and `torch.distributed.pipeline`'s: one update every `chunks` forwards.
 
-    Replays do not count, and an open `accumulate` window takes over from the count.
+    It takes input of any rank from 2 up. A checkpoint's recomputation does not count, and an open accumulation window
+    takes over from the count. `tracked`, `counter`, `sum` and `sum_squares` can be read.
+
+    Args:
+        num_features: The channels.
+        eps: As in `nn.BatchNorm2d`.
+        momentum: As in `nn.BatchNorm2d`.
+        affine: As in `nn.BatchNorm2d`.
+        chunks: Forwards per update.
+
+    Examples:
+        >>> layer = wb.compat.DeferredBatchNorm(4, chunks=2)
+        >>> outputs = [layer(x) for x in torch.randn(16, 4).split(4)]
+        >>> int(layer.num_batches_tracked)
+        2
     """
 
     __module__ = "wholebatch.compat"
@@ -85,7 +99,19 @@ class DeferredBatchNorm(_Deferring):
 
     @classmethod
     def convert_deferred_batch_norm(cls, module: Model, chunks: int = 1) -> Model:
-        """Makes every tracked BatchNorm under `module` a `DeferredBatchNorm`, and returns the converted module."""
+        """Makes every tracked BatchNorm under `module` a `DeferredBatchNorm`, in place.
+
+        Args:
+            module: Any module. A `DeferredBatchNorm` with other `chunks` is replaced by one that shares its tensors.
+            chunks: Forwards per update.
+
+        Returns:
+            The converted module.
+
+        Examples:
+            >>> wb.compat.DeferredBatchNorm.convert_deferred_batch_norm(nn.BatchNorm2d(4), chunks=3).chunks
+            3
+        """
         require_positive(chunks, "chunks")
         layers = [(path, layer) for path, layer in batch_norms(module) if _defers(layer)]
         refuse_in_window(layers, "convert")
@@ -122,10 +148,25 @@ class _UntilBackward(_Deferring):
 
 
 def patch_deferred_batch_norm(module: nn.Module) -> None:
-    """For `model.apply`: makes a tracked BatchNorm pool its forwards until the next backward pass, which updates it."""
+    """Stands in for early torchgpipe's: a layer pools its forwards until a backward pass reaches it, and then updates.
+
+    So its output requires a gradient even if nothing before it trains. `counter`, `sum` and `sum_squares` can be read.
+    It causes graph breaks under `torch.compile`.
+
+    Args:
+        module: One module, as `model.apply` passes it. Anything but a tracked BatchNorm is left alone.
+
+    Examples:
+        >>> layer = nn.BatchNorm1d(4).apply(wb.compat.patch_deferred_batch_norm)
+        >>> sum(layer(x).sum() for x in torch.randn(16, 4).split(4)).backward()
+        >>> int(layer.num_batches_tracked)
+        1
+    """
     if is_batch_norm(module) and _defers(module) and not isinstance(module, DeferredBatchNorm):
         refuse_in_window([("", module)], "patch")
-        refuse_unconvertible([("", module)], _WAY_OUT)
+        refuse_unconvertible(
+            [("", module)], "or leave it alone by first calling wholebatch.convert(layer, skip={paths})"
+        )
         _defer(module, None, _UntilBackward, None)
 
 

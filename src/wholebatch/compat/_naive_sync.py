@@ -18,7 +18,8 @@ def _machine_size() -> int:
     if ranks.is_running() and dist.get_world_size() > 1:
         raise BadValue(
             "global_sync=False needs the number of ranks on each machine, which cannot be known: LOCAL_WORLD_SIZE is "
-            f"{size or 'not set'}. Launch with torchrun, set that variable, or use wholebatch.convert(group=...)."
+            f"{size or 'not set'}. Launch with torchrun, set that variable, or use stock layers with "
+            "wholebatch.convert(model, sync='full', group=...)."
         )
     return 1
 
@@ -46,21 +47,46 @@ class _NaiveSync(Layer):
 
 
 class NaiveSyncBatchNorm1d(_NaiveSync, BatchNorm1d):
-    """`BatchNorm1d(sync="full")`. See `NaiveSyncBatchNorm2d`."""
+    """Stands in for pytorchvideo's. It is `BatchNorm1d(sync="full")`.
+
+    Args:
+        global_sync: As for `NaiveSyncBatchNorm2d`.
+        num_sync_devices: As for `NaiveSyncBatchNorm2d`.
+
+    Examples:
+        >>> wb.compat.NaiveSyncBatchNorm1d(4).sync
+        'full'
+    """
 
     __module__ = "wholebatch.compat"
 
 
 class NaiveSyncBatchNorm2d(_NaiveSync, BatchNorm2d):
-    """`BatchNorm2d(sync="full")`, over all ranks or, with `global_sync=False`, groups of `num_sync_devices` ranks.
+    """Stands in for pytorchvideo's. It is `BatchNorm2d(sync="full")`, and takes the stock arguments too.
 
-    Groups are consecutive ranks on one machine, and 0 means the whole machine. `num_groups` counts a machine's groups.
+    Args:
+        global_sync: Whether to normalise over all ranks.
+        num_sync_devices: Otherwise, over groups of that many consecutive ranks on one machine, or with 0 over the whole
+            machine, whose size is torchrun's `LOCAL_WORLD_SIZE`. `num_groups` then counts a machine's groups.
+
+    Examples:
+        >>> wb.compat.NaiveSyncBatchNorm2d(4).sync
+        'full'
     """
 
     __module__ = "wholebatch.compat"
 
 
 class NaiveSyncBatchNorm3d(_NaiveSync, BatchNorm3d):
-    """`BatchNorm3d(sync="full")`. See `NaiveSyncBatchNorm2d`."""
+    """Stands in for pytorchvideo's. It is `BatchNorm3d(sync="full")`.
+
+    Args:
+        global_sync: As for `NaiveSyncBatchNorm2d`.
+        num_sync_devices: As for `NaiveSyncBatchNorm2d`.
+
+    Examples:
+        >>> wb.compat.NaiveSyncBatchNorm3d(4).sync
+        'full'
+    """
 
     __module__ = "wholebatch.compat"

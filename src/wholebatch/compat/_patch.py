@@ -11,7 +11,15 @@ _OPT_OUT = "disable_patch_batchnorm"
 
 
 def is_recomputing() -> bool:
-    """True while a checkpointed forward is being replayed, whichever library checkpointed it."""
+    """Stands in for fairscale's and torchgpipe's function. It causes a graph break under `torch.compile`.
+
+    Returns:
+        True while a checkpointed forward is being recomputed, whichever library checkpointed it.
+
+    Examples:
+        >>> wb.compat.is_recomputing()
+        False
+    """
     return is_replaying()
 
 
@@ -42,11 +50,23 @@ class _Handle:
 
 
 def patch_batchnorm(module: nn.Module) -> list[_Handle]:
-    """Makes the BatchNorm layers under `module` record once under any checkpointing, and not under a plain `no_grad`.
+    """Stands in for fairscale's: layers record once under any checkpointing, and not under a plain `no_grad`.
 
-    Layers with a `disable_patch_batchnorm` attribute are skipped. Returns handles whose `remove()` undoes the patch.
+    Args:
+        module: Any module. Layers on which you have set `disable_patch_batchnorm` are skipped.
+
+    Returns:
+        A handle for each layer, whose `remove()` undoes the patch.
+
+    Examples:
+        >>> layer = nn.BatchNorm1d(4)
+        >>> handles = wb.compat.patch_batchnorm(layer)
+        >>> with torch.no_grad():
+        ...     y = layer(torch.randn(8, 4))
+        >>> int(layer.num_batches_tracked)
+        0
     """
     layers = [(path, x) for path, x in batch_norms(module) if not hasattr(x, _OPT_OUT) and SKIPPED not in vars(x)]
     refuse_in_window(layers, "patch")
-    refuse_unconvertible(layers, f"or leave it alone by setting {_OPT_OUT} = True on it")
+    refuse_unconvertible(layers, f"or leave it alone by setting {_OPT_OUT} = True on each of {{paths}}")
     return [_Handle(layer, path) for path, layer in layers]

@@ -25,7 +25,15 @@ __all__ = ["WholeBatchCallback"]
 class WholeBatchCallback(StepWindows, Callback):
     """Converts the LightningModule, and updates its running statistics once per optimizer step.
 
-    It takes `convert`'s options: `sync`, `group` and `skip`.
+    Args:
+        sync: As for `convert`.
+        group: As for `convert`.
+        skip: As for `convert`. Paths start from the LightningModule.
+
+    Examples:
+        >>> import lightning as L
+        >>> from wholebatch.integrations.lightning import WholeBatchCallback
+        >>> trainer = L.Trainer(accumulate_grad_batches=8, callbacks=[WholeBatchCallback()], logger=False)
     """
 
     def __init__(self, *, sync: str | None = None, group: Group = None, skip: Iterable[str] = ()) -> None:

@@ -18,7 +18,14 @@ __all__ = ["WholeBatchCallback"]
 class WholeBatchCallback(StepWindows, TrainerCallback):
     """Converts the model, and updates its running statistics once per optimizer step.
 
-    It takes `convert`'s options: `sync`, `group` and `skip`.
+    Args:
+        sync: As for `convert`.
+        group: As for `convert`.
+        skip: As for `convert`. Paths start from the model.
+
+    Examples:
+        >>> from wholebatch.integrations.transformers import WholeBatchCallback
+        >>> callbacks = [WholeBatchCallback(sync="running")]  # for `Trainer`
     """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -17,7 +17,6 @@ from torch import Tensor, nn
 
 import wholebatch as wb
 from wholebatch._cli.check.features import samples
-from wholebatch._cli.check.networks import resnet
 from wholebatch._cli.check.processes import in_processes
 from wholebatch._cli.check.results import (
     Result,
@@ -31,6 +30,7 @@ from wholebatch._cli.check.results import (
     skipped,
 )
 from wholebatch._cli.memory import PeakMemory
+from wholebatch._cli.networks import resnet
 from wholebatch._exact.budget import free_bytes, size_text
 
 _SMALL = 32, (32, 3, 160, 160)  # the width of a ResNet-50, and its batch

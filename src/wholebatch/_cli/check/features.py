@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import wholebatch as wb
-from wholebatch._cli.check.networks import Sequences, randomised, resnet
 from wholebatch._cli.check.results import Forward, Result, attempted, compared, full_precision, oracle, outcome, skipped
+from wholebatch._cli.networks import Sequences, randomised, resnet
 from wholebatch._cli.text import first_line
 from wholebatch._exact.spill.lanes import lanes_of
 from wholebatch._kernels.moments import widest

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 import wholebatch as wb
 from wholebatch._cli.check.features import samples
-from wholebatch._cli.check.networks import randomised, resnet
 from wholebatch._cli.check.processes import PATIENCE, in_processes
 from wholebatch._cli.check.results import Result, attempted, compared, full_precision, oracle, outcome, skipped
+from wholebatch._cli.networks import randomised, resnet
 from wholebatch._cli.text import first_line
 
 _NAME = "sync='full', 2 ranks"

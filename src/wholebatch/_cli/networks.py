@@ -1,4 +1,4 @@
-"""Networks for the checks, which may have no model library to hand."""
+"""Networks for the checks and the demo, which may have no model library to hand."""
 
 from __future__ import annotations
 

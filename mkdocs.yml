@@ -1,0 +1,46 @@
+site_name: wholebatch
+theme:
+  name: material
+  font: false  # no requests to other hosts
+  features: [content.code.copy]
+use_directory_urls: false
+hooks: [docs/hooks.py]
+exclude_docs: hooks.py
+validation:
+  anchors: warn
+  omitted_files: warn
+  unrecognized_links: warn
+markdown_extensions:
+  - pymdownx.snippets: {check_paths: true}
+  - pymdownx.superfences
+  - toc: {permalink: true}
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
+            heading_level: 3
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+nav:
+  - Home: index.md
+  - one-gpu.md
+  - recipes.md
+  - choosing.md
+  - exact.md
+  - memory.md
+  - gpu.md
+  - distributed.md
+  - trainers.md
+  - migrating.md
+  - api.md
+  - evidence.md
+  - benchmarks.md
+  - troubleshooting.md
+  - architecture.md
