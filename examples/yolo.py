@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -24,11 +23,12 @@ for index in range(16):
 
 # --8<-- [start:recipe]
 model = YOLO("yolo11n.yaml")
-with ExitStack() as run:  # new
-    # The trainer builds a network of its own, so the block opens from a callback.
-    model.add_callback("on_train_start", lambda t: run.enter_context(wb.exact(t.model, memory=0.5)))  # new
-    # `nbs` is the batch that Ultralytics accumulates up to. Equal to `batch`, it turns that off.
-    model.train(data=folder / "data.yaml", batch=16, nbs=16, imgsz=128, epochs=3, project=folder.resolve(), plots=False)
+# The trainer builds a network of its own, so the block opens from a callback.
+blocks = []  # new
+model.add_callback("on_train_start", lambda t: blocks.append(wb.exact(t.model, memory=0.5).open()))  # new
+model.add_callback("on_train_end", lambda t: blocks.pop().close())  # new
+# `nbs` is the batch that Ultralytics accumulates up to. Equal to `batch`, it turns that off.
+model.train(data=folder / "data.yaml", batch=16, nbs=16, imgsz=128, epochs=3, project=folder.resolve(), plots=False)
 # --8<-- [end:recipe]
 
 print(wb.explain(model.trainer.model))

@@ -33,6 +33,13 @@ def masked(model):
         model(torch.randn(8, 4))
 
 
+def replica(layer):
+    """As nn.DataParallel makes one."""
+    made = layer._replicate_for_data_parallel()
+    made.weight, made.bias = layer.weight * 1, layer.bias * 1
+    return made
+
+
 def refusal(action, *args):
     with pytest.raises(wb.WholebatchError) as caught:
         action(*args)
@@ -72,10 +79,10 @@ def test_audits_line_for_a_model_with_such_layers():
 
 
 def test_data_parallel_around_a_deferred_layer():
-    layer = wb.compat.DeferredBatchNorm(4, affine=False, chunks=3)
+    layer = wb.compat.DeferredBatchNorm(4, chunks=3)
     assert "accumulate(model)" in refusal(layer._replicate_for_data_parallel)
     with wb.accumulate(wb.convert(layer, sync="off")):
-        layer._replicate_for_data_parallel()(torch.randn(8, 4))
+        replica(layer)(torch.randn(8, 4))
     assert updates(layer) == [1]
 
 
@@ -114,11 +121,11 @@ def test_a_setting_that_is_read_only():
 @on_ranks(2)
 def test_among_ranks(rank):
     group, x = torch.distributed.new_group(), torch.randn(3, 4)
-    layer = pickle.loads(pickle.dumps(wb.BatchNorm1d(4, affine=False, sync="full", group=group)))
+    layer = pickle.loads(pickle.dumps(wb.BatchNorm1d(4, sync="full", group=group)))
     assert "convert(model, sync=..., group=...)" in refusal(layer, x)
     wb.convert(layer, sync="full", group=group)(x)
     assert "Exact" not in refusal(layer, x[:rank])
     assert "sync='off'" in refusal(layer._replicate_for_data_parallel)
     with wb.accumulate(wb.convert(layer, sync="off")):
-        layer._replicate_for_data_parallel()(x)
+        replica(layer)(x)
     assert updates(layer) == [2]
