@@ -34,9 +34,13 @@ def helper(module, x):
     return aliased(x, module.gain, None, module.mean.data, module.variance.data, module.training, 0.3, 1e-5, True)
 
 
+class Helpers:
+    run = staticmethod(helper)
+
+
 class ThroughAHelper(Own):
     def forward(self, x):
-        return helper(self, x)
+        return Helpers.run(self, x)
 
 
 class Slimmable(nn.Module):
@@ -167,11 +171,30 @@ def test_what_cannot_be_pooled_is_named():
         compiled(x)
 
 
-def test_a_call_on_scratch_is_left_alone():
-    (model, oracle), (x,) = twins(Scratch), skewed([4], 3, 2, 2)
-    with wb.accumulate(model):
-        model(x), oracle(x)
-    same_buffers(model, oracle)
+class Rebinding(Own):
+    def forward(self, x):
+        self.mean, self.variance = self.mean.clone(), self.variance.clone()
+        return super().forward(x)
+
+
+class Checkpointing(Own):
+    def forward(self, x):
+        return torch.utils.checkpoint.checkpoint(lambda x: helper(self, x).tanh(), x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("kind", [Scratch, Rebinding, Checkpointing])
+@pytest.mark.parametrize("block", [wb.accumulate, wb.paused])
+def test_an_update_that_cannot_be_seen_is_named(kind, block):
+    (model, _), (x,) = twins(kind), skewed([4], 3, 2, 2)
+    with pytest.warns(UserWarning, match="layer '1' .* not pooled or paused"), block(model):
+        step(model, x)
+
+
+@pytest.mark.parametrize("block", [wb.accumulate, wb.paused])
+def test_recalibrating_inside_another_block_is_refused(block):
+    model, _ = twins(Own)
+    with block(model), pytest.raises(wb.WholebatchError, match="cannot recalibrate: layer '1'"):
+        wb.recalibrate(model, skewed([4], 3, 2, 2))
 
 
 def test_a_copy_made_in_mid_window_can_have_its_own():

@@ -153,8 +153,11 @@ def test_second_derivatives(place, affine):
 
 @pytest.mark.not_emulated("the emulated kernels cannot take torch.func's wrappers")
 def test_transforms(place):
-    layer, oracle = pair(nn.BatchNorm1d(3, track_running_stats=False), torch.float32, place)
+    layer, oracle = pair(nn.BatchNorm1d(3), torch.float32, place)
     x = torch.randn(5, 3, device=place)
+    expected = torch.autograd.functional.jacobian(oracle, x.double())
+    close(torch.autograd.functional.jacobian(layer, x, vectorize=True), expected)
+    layer, oracle = pair(nn.BatchNorm1d(3, track_running_stats=False), torch.float32, place)
     expected = torch.autograd.functional.jacobian(oracle, x.double())
     close(torch.autograd.functional.jacobian(layer, x, vectorize=True), expected)
     close(torch.func.jacrev(layer)(x), expected)

@@ -278,7 +278,11 @@ def test_a_thread_that_works_for_the_models_call_shares_its_mask():
     class Pipeline(nn.Sequential):
         def forward(self, x):
             with ThreadPoolExecutor(1) as worker:
+                assert worker.submit(self.alone, x).result().all()  # another call of the model, by another method
                 return worker.submit(self[0], x).result()
+
+        def alone(self, x):
+            return self[0](x)
 
     with wb.masked(model := Pipeline(wb.BatchNorm1d(4)).eval(), torch.arange(6) < 2):
         assert rows_left(model) == 2

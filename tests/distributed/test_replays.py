@@ -100,3 +100,28 @@ def test_a_device_that_the_group_cannot_carry_is_named_and_spoils_nothing(rank):
         ranks.merge_across(group, torch.empty(3, 4, device="meta"), ("layer 'a'",))
     model, oracle = pair(network(), sync="full", group=group)
     check_step(model, oracle, skewed([5, 3], 3, 2, 2), rank)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("difference", ["spectral norm", "a call left out", None])
+@on_ranks(2)
+def test_a_recomputation_that_differs_gathers_again(rank, device, difference, reentrant):
+    def forward(model, x):
+        cache = []
+
+        def inside(x):
+            if not cache:
+                cache.append(torch.no_grad()(model)(x.detach() ** 2 + 3) if difference == "a call left out" else 1)
+            return model(x).sin() * cache[0]
+
+        return checkpoint(inside, x, use_reentrant=reentrant)
+
+    first = nn.utils.spectral_norm(nn.Linear(3, 3)) if difference == "spectral norm" else nn.Linear(3, 3)
+    model, oracle = pair(nn.Sequential(first, nn.BatchNorm1d(3)), device=device, sync="full")
+    for _ in range(3):
+        pieces = skewed([5, 3], 3, device=device)
+        expected = step(partial(forward, oracle), torch.cat(pieces))[1].split([5, 3])[rank]
+        close(step(partial(forward, model), pieces[rank])[1], expected)
+    assert len(collectives(partial(step, partial(forward, model), pieces[rank]))) == {None: 2, "spectral norm": 3}.get(
+        difference, 4
+    )

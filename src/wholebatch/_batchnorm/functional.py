@@ -27,7 +27,7 @@ from wholebatch._batchnorm.tracker import Tracker, record
 from wholebatch._errors import WholebatchError, name
 from wholebatch._kernels import portable
 from wholebatch._kernels.moments import working_dtype
-from wholebatch._torch import dispatch, internals, regions, storage
+from wholebatch._torch import dispatch, internals, storage
 
 _USUAL = ("input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps")
 _ARGUMENTS: dict[Any, tuple[str, ...]] = {
@@ -70,8 +70,7 @@ class _Mode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling() or func not in _ARGUMENTS or internals.is_transforming():
             return func(*args, **kwargs or {})
-        selves = (frame.f_locals.get("self") for frame in internals.callers() if "self" in frame.f_code.co_varnames[:1])
-        caller = next((found for found in selves if isinstance(found, nn.Module)), None)
+        caller = next(internals.selves(), None)
 
         def run(watches: list[_Watch], arguments: Arguments) -> Any:
             if not watches:
@@ -163,8 +162,37 @@ def on_scratch(call: Call) -> tuple[Any, Tensor]:
     return call.run(given | wide | {"running_mean": mean, "running_var": variance, "momentum": 1.0}), moments
 
 
-def _versions(module: nn.Module) -> list[int]:
-    return [regions.version(buffer) for buffer in module.buffers(recurse=False) if buffer.is_floating_point()]
+def refuse_if_watched(model: nn.Module, orders: tuple[int, ...], action: str) -> None:
+    for module, path in callers_in(model).items() if _watches else ():
+        if any(watch.order in orders for watch in _watches.get(module, ())):
+            raise WholebatchError(f"cannot {action}: {name(path)} is in an accumulate() or paused() block. Leave that.")
+
+
+class Witness:
+    """Names the modules whose buffers have changed where no call was seen. Looking makes the host wait, once."""
+
+    def __init__(self, modules: Mapping[nn.Module, str]) -> None:
+        self._modules = modules
+        self.look()
+
+    def look(self) -> None:
+        self._before = {module: [(x, x.clone()) for x in _statistics(module)] for module in self._modules}
+
+    def name_the_changed(self) -> None:
+        for module, before in self._before.items():
+            now = _statistics(module)
+            same = len(now) == len(before) and all(x is old for x, (old, _) in zip(now, before, strict=True))
+            if not (same and all(torch.allclose(x, copy, 0, 0, equal_nan=True) for x, copy in before)):
+                warnings.warn(
+                    f"{name(self._modules[module])} calls F.batch_norm itself, and its buffers changed where "
+                    "wholebatch could not see, so that was not pooled or paused. It may be compiled, copy the update "
+                    "back, or be run or checkpointed through a method. Give it a BatchNorm layer instead.",
+                    stacklevel=2,
+                )
+
+
+def _statistics(module: nn.Module) -> list[Tensor]:
+    return [x for x in module.buffers(recurse=False) if x.is_floating_point() and not nn.parameter.is_lazy(x)]
 
 
 class Pool:
@@ -173,7 +201,7 @@ class Pool:
     def __init__(self, model: nn.Module, *, any_momentum: bool = False) -> None:
         self._model, self._any_momentum = model, any_momentum
         self._found: dict[tuple[Any, ...], tuple[Tracker, Running]] = {}
-        self._unseen: dict[str, tuple[nn.Module, list[int]]] = {}  # with their buffers' versions
+        self.witness = Witness({})
         self._is_open: Callable[[], bool] = lambda: True
 
     def layers(self) -> list[tuple[Tracker, Running]]:
@@ -181,23 +209,11 @@ class Pool:
 
     def watching(self, is_open: Callable[[], bool] = lambda: True) -> AbstractContextManager[None]:
         modules, self._is_open = callers_in(self._model), is_open
-        self._unseen = {path: (module, _versions(module)) for module, path in modules.items()}
+        self.witness = Witness(modules)
         return watching(modules, POOL, self._handle)
-
-    def name_the_unseen(self) -> None:
-        """Compiled code runs no hooks. Unlike stock's kernel, it raises the versions of the buffers that it updates."""
-        for path, (module, before) in self._unseen.items():
-            if (now := _versions(module)) != before:
-                self._unseen[path] = module, now
-                warnings.warn(
-                    f"{name(path)} calls F.batch_norm itself, and its buffers changed where wholebatch could not see, "
-                    "so they were not pooled. Run it uncompiled, or replace it with a BatchNorm layer.",
-                    stacklevel=2,
-                )
 
     def _handle(self, call: Call) -> Any:
         given = call.arguments
-        self._unseen.pop(call.path, None)
         if not (self._is_open() and is_kept_by(self._model, call) and given["input"].numel()):
             return call.run(given)
         running = Running(given["running_mean"], given["running_var"], None, given.get("momentum", 0.1))

@@ -24,8 +24,9 @@ def masked(model: nn.Module, mask: Mask) -> Iterator[None]:
     masked: a convolution still reads the padding beside real frames, a layer that `convert` skipped still counts it,
     and a subclass's own activation comes after the zeroing.
 
-    An inner block replaces an outer one. Each thread has its own mask, but one that runs a part of the model for
-    another's call, as a pipeline's threads do, takes that one's.
+    An inner block replaces an outer one. Each thread has its own mask, so if you hand the model to an executor, enter
+    the block there. Only a thread that runs a part of the model during another's call, as a pipeline's threads do,
+    takes that one's.
 
     A checkpoint's recomputation uses its first pass's mask even after the block has ended. So a function must still
     give the same answer then: make a new one for each batch. The recomputation raises if the mask tensor was

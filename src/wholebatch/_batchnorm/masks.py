@@ -53,8 +53,12 @@ class Masking:
         newest = {block.thread: block for block in self._open}
         if (own := newest.get(threading.get_ident())) is not None or not newest or replaying:
             return own
-        running = [module for module, _ in internals.calls()]
-        found = [x for x in newest.values() if x.model() not in running and internals.is_in_a_call(x.thread)]
+        running = list(internals.selves())
+        found = [
+            x
+            for x in newest.values()
+            if not any(x.model() is one for one in running) and internals.is_in_a_call(x.thread)
+        ]
         if len(found) > 1:
             raise WholebatchError(
                 f"{name(path)} is running on a thread that has no mask, while {len(found)} others have one each. "

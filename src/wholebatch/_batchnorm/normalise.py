@@ -3,6 +3,7 @@
 A `handle` names the layer whose ranks take part. Without one the passes are local and fused.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -91,7 +92,9 @@ def _collective(tracker: Tracker, phase: str, width: int) -> tuple[dist.ProcessG
     return (group, (tracker.describe(group, phase, width),)) if group else None
 
 
-def pooling_moments(tracker: Tracker, shape: Sequence[int], masked: bool) -> Callable[[Tensor], Tensor]:
+def pooling_moments(
+    tracker: Tracker, shape: Sequence[int], dtype: torch.dtype, masked: bool
+) -> Callable[[Tensor], Tensor]:
     """A function from the moments of this rank's input, which has that `shape`, to those to normalise by.
 
     Under `exact` it is called later, so whatever depends on the time of the forward is settled here.
@@ -101,13 +104,15 @@ def pooling_moments(tracker: Tracker, shape: Sequence[int], masked: bool) -> Cal
         ranks.refuse_join(tracker.path)
     kept, is_replay = replays.kept_for(tracker) if collective else (None, False)
 
-    def pool(moments: Tensor) -> Tensor:
-        if is_replay and kept and kept.moments is not None:
-            return kept.moments.clone()  # compiled code may reuse a result's memory
-        if collective:
-            moments = ranks.merge_across(collective[0], moments, collective[1])
+    def pool(local: Tensor) -> Tensor:
+        if collective is None:
+            moments = local.to(widest(local.device)).contiguous()
         else:
-            moments = moments.to(widest(moments.device)).contiguous()
+            gather = functools.partial(ranks.merge_across, collective[0], purpose=collective[1])
+            known = kept if is_replay and kept and kept.moments is not None else None
+            moments = (
+                replays.recalled(tracker, known, local, dtype, gather, name(tracker.path)) if known else gather(local)
+            )
         if masked or math.prod(shape) < 2 * shape[1]:  # otherwise the total is known to be enough
             where = " over all ranks" * bool(collective) + " outside the padding" * masked
             error = one_value(tracker.path, shape, where)
@@ -116,8 +121,8 @@ def pooling_moments(tracker: Tracker, shape: Sequence[int], masked: bool) -> Cal
             elif moments[0, :1].tolist() == [1]:
                 raise error
             moments[0].clamp_(min=_NEXT_TO_NONE)
-        if kept:
-            kept.moments = moments.clone()
+        if kept and kept.moments is None:
+            kept.moments, kept.local = moments.clone(), local.clone()
         return moments
 
     return pool
@@ -152,7 +157,7 @@ def _forward(
     with internals.bookkeeping():
         moments = passes.moments(x) if mask is None else portable.masked_moments(x, mask)
         if handle is not None:
-            moments = pooling_moments(tracker_of(handle), x.shape, mask is not None)(moments)
+            moments = pooling_moments(tracker_of(handle), x.shape, x.dtype, mask is not None)(moments)
         ready = portable.prepared(moments, eps, working_dtype(x)) if passes is portable else moments
         return _like(x, passes.normalise(x, ready, weight, bias, eps)), moments, ready
 
@@ -231,7 +236,8 @@ class _BatchNorm(torch.autograd.Function):
             (y, moments), ctx.ready = _forward_operator(x, weight, bias, eps, handle, mask), None
         else:
             y, moments, ready = _forward(x, weight, bias, eps, handle, mask)
-            ctx.ready = None if ready is moments else ready
+            # A checkpoint hands backward the moments of its recomputation, which may differ from these.
+            ctx.ready = None if ready is moments or internals.has_saved_tensor_hooks() else ready
         ctx.save_for_backward(x, weight, moments, mask)
         ctx.eps, ctx.handle = eps, handle
         if handle is not None and not torch.compiler.is_compiling():

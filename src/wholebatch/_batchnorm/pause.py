@@ -45,7 +45,9 @@ def paused(model: nn.Module) -> Iterator[None]:
             undo.enter_context(layer._wholebatch.pending.pause() if isinstance(layer, Layer) else _undo_updates(layer))
         bare = functional.callers_in(model)
         undo.enter_context(functional.watching(bare, functional.PAUSE, partial(_without_update, model)))
+        witness = functional.Witness(bare)
         yield
+        witness.name_the_changed()
 
 
 def _without_update(model: nn.Module, call: functional.Call) -> Any:

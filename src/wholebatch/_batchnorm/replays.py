@@ -6,6 +6,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from wholebatch._torch import internals, nodes, regions
@@ -16,6 +17,7 @@ class Kept:
     """One forward's moments over all ranks. Under `exact` they arrive later, but before they are needed again."""
 
     moments: Tensor | None = None
+    local: Tensor | None = None  # this rank's own
 
 
 @dataclass
@@ -31,6 +33,43 @@ class _Calls:
 
 
 _regions: dict[int, dict[object, _Calls]] = {}
+
+
+# How far a recomputation's moments may be from its first pass's, by the input's dtype. `exact` may cut it differently.
+_ROUNDING = {torch.float64: 1e-11, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+_GROSS = 0.05  # past what a GPU's kernels, or TF32, could explain
+_repeats: weakref.WeakKeyDictionary[object, bool] = weakref.WeakKeyDictionary()  # each layer's, as far as is known
+
+
+def recalled(layer: object, kept: Kept, local: Tensor, dtype: torch.dtype, gather: Any, who: str) -> Tensor:
+    """The moments over all ranks for a recomputation, whose input can differ: spectral norm iterates again, for one.
+
+    Once it has differed, that layer always gathers. On an accelerator, looking makes the host wait. So there only the
+    first recomputation is looked at, through a gather, and later ones are checked on the device.
+    """
+    assert kept.moments is not None
+    assert kept.local is not None
+    repeats, tolerance = _repeats.get(layer), _ROUNDING[dtype]
+    if local.is_cpu and repeats is not False:
+        repeats = _repeats[layer] = bool(_agree(local, kept.local, tolerance))
+    elif repeats:
+        message = (
+            f"{who} was recomputed on other input than its first pass's. Do not checkpoint it, or use sync='running'."
+        )
+        internals.assert_on_device(_agree(local, kept.local, _GROSS), message)
+    if repeats:
+        return kept.moments.clone()  # compiled code may reuse a result's memory
+    moments: Tensor = gather(local)
+    if repeats is None:
+        _repeats[layer] = bool(_agree(moments, kept.moments, tolerance))
+    return moments
+
+
+def _agree(new: Tensor, old: Tensor, tolerance: float) -> Tensor:
+    """Values that are not finite pass."""
+    _, mean, variance = old.unbind()
+    sizes = torch.stack((torch.zeros_like(mean), mean.abs() + variance.sqrt(), variance + tolerance * mean.square()))
+    return ~((new - old).abs() > tolerance * sizes).any()
 
 
 def kept_for(layer: object) -> tuple[Kept | None, bool]:

@@ -64,7 +64,7 @@ class _Fused(torch.autograd.Function):
             return None, None, None, None
         x, weight, moments, _ = ctx.saved_tensors
         needs_dx, needs_weight, needs_bias, _ = ctx.needs_input_grad
-        usual = needs_dx and not torch.is_grad_enabled() and internals.is_plain_eager()
+        usual = needs_dx and not torch.is_grad_enabled() and internals.is_plain_eager() and not internals.is_batched(dy)
         found = ctx.call.backward(dy, x, moments, weight, ctx.eps) if usual else None
         dx, sum_dy, sum_dy_xhat = found or normalise.gradients(dy, x, moments, weight, ctx.eps, needs_dx)
         return dx if needs_dx else None, sum_dy_xhat if needs_weight else None, sum_dy if needs_bias else None, None

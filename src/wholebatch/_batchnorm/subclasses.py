@@ -61,31 +61,37 @@ def obstacle(cls: type) -> str | None:
 @functools.lru_cache(maxsize=4096)
 def normalises(cls: type) -> bool:
     """Whether the `forward` of any module's class, or a helper that it mentions, calls one of BatchNorm's kernels."""
-    return any(_names(function, _KERNELS) for function in _behind_forward(cls))
+    return any(_calls_a_kernel(function) for function in _behind_forward(cls))
 
 
-def mentions(cls: type, part: str) -> bool:
-    """Whether they name one of `torch.nn.functional`'s functions that has `part` in its name."""
-    functions = {word for word in dir(torch.nn.functional) if part in word}
-    return any(_names(function, functions) for function in _behind_forward(cls))
+def reads_of_training(cls: type) -> int:
+    """How many places in them look at `training`."""
+    codes = (code for function in _behind_forward(cls) for code in _with_nested(function.__code__))
+    return sum(x.opname in _LOOKUPS and x.argval == "training" for code in codes for x in dis.get_instructions(code))
 
 
 def _behind_forward(cls: type) -> list[FunctionType]:
     forwards = [vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base)]
-    return [function for forward in forwards for function in _reachable(cls, forward)]
+    found: list[FunctionType] = []
+    for forward in forwards:
+        found += (reached := _reachable(cls, forward))
+        if not any("forward" in words_in(function) for function in reached):  # it does not call its base's
+            break
+    homes = [(function.__globals__.get(word), function) for function in found for word in globals_in(function)]
+    methods = [vars(home).get(word) for home, user in homes if isinstance(home, type) for word in words_in(user)]
+    static = [function for x in methods if isinstance(x, staticmethod | classmethod) for function in _reachable(cls, x)]
+    return list(dict.fromkeys(found + static))
 
 
-def _names(function: FunctionType, functions: set[str]) -> bool:
+def _calls_a_kernel(function: FunctionType) -> bool:
     """Under any alias, but not as an attribute of `self`, which would be a layer."""
     values = [*map(function.__globals__.get, globals_in(function)), *_closure(function).values()]
-    if any(isinstance(x, FunctionType | BuiltinFunctionType) and x.__name__ in functions for x in values):
+    if any(isinstance(x, FunctionType | BuiltinFunctionType) and x.__name__ in _KERNELS for x in values):
         return True
-    if not words_in(function) & functions:
+    if not words_in(function) & _KERNELS:
         return False
     steps = pairwise(step for code in _with_nested(function.__code__) for step in dis.get_instructions(code))
-    return any(
-        b.opname in (*_LOOKUPS, "IMPORT_FROM") and b.argval in functions and a.argval != "self" for a, b in steps
-    )
+    return any(b.opname in (*_LOOKUPS, "IMPORT_FROM") and b.argval in _KERNELS and a.argval != "self" for a, b in steps)
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:

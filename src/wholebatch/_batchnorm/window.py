@@ -42,6 +42,7 @@ class Window:
             refuse_in_window(layers, "open a second window")
             if self._opening.is_open:
                 raise WholebatchError("this window is already open. Call commit() to begin the next batch.")
+            functional.refuse_if_watched(self._model, (functional.POOL,), "open a second window")
             opening = self._opening = Opening(check=self._close_if_abandoned if self._abandoned else None)
             self._layers = [layer for _, layer in layers if isinstance(layer, Layer)]
             try:
@@ -64,8 +65,9 @@ class Window:
     def commit(self) -> None:
         """Makes each layer's one update, and begins the next batch. With sync="running", every rank must call it."""
         layers = [(layer._wholebatch, running_of(layer)) for layer in self._require_open("commit")]
+        self._bare.witness.name_the_changed()
         commit((tracker, running) for tracker, running in (*layers, *self._bare.layers()) if running is not None)
-        self._bare.name_the_unseen()
+        self._bare.witness.look()
 
     def discard(self) -> None:
         """Forgets what is pending, and begins the next batch. It communicates nothing."""

@@ -189,5 +189,5 @@ def update(mean: Tensor, variance: Tensor, updates: Tensor | None, momentum: flo
 
 
 def is_usual(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
-    plain = type(tensor) is Tensor and tensor.dtype is dtype and tensor.is_cpu
+    plain = type(tensor) is Tensor and tensor.dtype is dtype and tensor.is_cpu and not tensor.is_neg()
     return plain and tensor.shape == shape and tensor.is_contiguous() and is_allocated(tensor)

@@ -25,8 +25,8 @@ def are_dense(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
         and x.numel() > 0
         and not x.is_neg()
         and layout_of(x) is not None
-        and (weight is None or (type(weight) in PLAIN and weight.is_contiguous()))
-        and (bias is None or (type(bias) in PLAIN and bias.is_contiguous()))
+        and (weight is None or (type(weight) in PLAIN and weight.is_contiguous() and not weight.is_neg()))
+        and (bias is None or (type(bias) in PLAIN and bias.is_contiguous() and not bias.is_neg()))
     )
 
 

@@ -76,6 +76,7 @@ def recalibrate(
     ranks.check_group(group)
     found = batch_norms(model)
     refuse_in_window(found, "recalibrate")
+    functional.refuse_if_watched(model, (functional.PAUSE, functional.POOL), "recalibrate")
     throughout = not any(module.training for module in model.modules())
     layers = [(path, layer) for path, layer in found if throughout or layer.training]
     if found and not layers:  # as in an EMA wrapper that is in training mode around a model that is not
@@ -105,7 +106,7 @@ def recalibrate(
             (forward or _forward)(model, batch)
             count += 1
     seen = [(t, running) for t, (_, layer) in zip(trackers, layers, strict=True) if (running := running_of(layer))]
-    bare.name_the_unseen()
+    bare.witness.name_the_changed()
     if peers and (paths := functional.callers_in(model).values()):
         _require_the_same_calls(peers, bare, next(iter(paths)))
     seen += bare.layers()
@@ -149,10 +150,10 @@ def _listen(path: str, layer: Layer, undo: ExitStack) -> Tracker:
 
 def _listen_to_bare_calls(model: nn.Module, throughout: bool, undo: ExitStack) -> functional.Pool:
     for module, path in functional.callers_in(model).items() if throughout else ():
-        if subclasses.mentions(type(module), "dropout"):
+        if subclasses.reads_of_training(type(module)) > 1:
             warnings.warn(
-                f"{name(path)} calls F.batch_norm itself, and is not recalibrated, since training mode would turn on "
-                "its dropout too. Set that to 0, and call model.train() first.",
+                f"{name(path)} calls F.batch_norm itself, and is not recalibrated, since training mode may turn on "
+                "more in it, such as dropout. To recalibrate it all the same, call model.train() first.",
                 stacklevel=3,
             )
         else:

@@ -51,6 +51,12 @@ def calls() -> Iterator[tuple[nn.Module, tuple[Any, ...]]]:
     return ((frame.f_locals["self"], frame.f_locals["args"]) for frame in callers() if frame.f_code is _CALL)
 
 
+def selves() -> Iterator[nn.Module]:
+    """The modules that this thread is in any method of, innermost first."""
+    found = (frame.f_locals.get(frame.f_code.co_varnames[0]) for frame in callers() if frame.f_code.co_argcount)
+    return (item for item in found if isinstance(item, nn.Module))
+
+
 def is_in_a_call(thread: int) -> bool:
     """Whether that thread is in a call of any module."""
     frame = sys._current_frames().get(thread)
@@ -67,6 +73,10 @@ def is_replaying() -> bool:
         return False
     # Reading a checkpointed `grad_fn._saved_*` by hand, as graph viewers do, recomputes outside any backward pass.
     return any(map(is_checkpoint_unpacking, callers()))
+
+
+def has_saved_tensor_hooks() -> bool:
+    return _top_saved_tensors_default_hooks(True) is not None
 
 
 def is_checkpoint_unpacking(frame: FrameType) -> bool:

@@ -13,9 +13,11 @@ go through gloo. Not emulated: CUDA graphs, NCCL, fused RNN and attention kernel
 apart from those in `_cuda_only`.
 """
 
+import atexit
 import contextlib
 import ctypes
 import dataclasses
+import os
 import subprocess
 import tempfile
 import warnings
@@ -212,13 +214,18 @@ def _collective(op):
     return run
 
 
-def _load_hooks(folder):
-    root, source = Path(torch.__file__).parent, Path(__file__).with_name("hooks.cpp")
-    built = Path(folder, "hooks.so")
-    links = [f"-L{root}/lib", "-lc10", "-ltorch_cpu", f"-Wl,-rpath,{root}/lib"]
-    command = ["g++", "-std=c++20", "-shared", "-fPIC", source, "-o", built, f"-I{root}/include", *links]
-    subprocess.run(command, check=True)
-    ctypes.CDLL(str(built)).install()
+def _load_hooks():
+    """The ranks that this process starts use the same build."""
+    if "WHOLEBATCH_EMULATOR_HOOKS" not in os.environ:
+        root, source = Path(torch.__file__).parent, Path(__file__).with_name("hooks.cpp")
+        folder = tempfile.TemporaryDirectory()
+        atexit.register(folder.cleanup)
+        built = Path(folder.name, "hooks.so")
+        links = [f"-L{root}/lib", "-lc10", "-ltorch_cpu", f"-Wl,-rpath,{root}/lib"]
+        command = ["g++", "-std=c++20", "-shared", "-fPIC", source, "-o", built, f"-I{root}/include", *links]
+        subprocess.run(command, check=True)
+        os.environ["WHOLEBATCH_EMULATOR_HOOKS"] = str(built)
+    ctypes.CDLL(os.environ["WHOLEBATCH_EMULATOR_HOOKS"]).install()
 
 
 def _patch_python():
@@ -255,8 +262,7 @@ def _patch_python():
 def install():
     """Once for each process, before any backward pass."""
     C._ensureCUDADeviceGuardSet()
-    with tempfile.TemporaryDirectory() as folder:
-        _load_hooks(folder)
+    _load_hooks()
     _patch_python()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about overriding kernels

@@ -185,7 +185,7 @@ def _stock_backward(recorder: Recorder, operator: Operator, arguments: dict[str,
 def _converted_forward(recorder: Recorder, operator: Operator, arguments: dict[str, Any]) -> Any:
     x, weight, bias, eps, handle, mask = arguments.values()
     tracker = None if handle is None else normalise.tracker_of(handle)
-    pool = None if tracker is None else lambda: normalise.pooling_moments(tracker, x.shape, mask is not None)
+    pool = None if tracker is None else lambda: normalise.pooling_moments(tracker, x.shape, x.dtype, mask is not None)
     synchronised = tracker is not None and tracker.settings.peers("full") is not None
     recorder.scope.synchronised |= synchronised
     recorder.scope.ledger.fits.plain &= not synchronised  # see `Recorder.hook_results`
