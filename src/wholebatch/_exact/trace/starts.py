@@ -21,14 +21,14 @@ LAYERS = {
     "cudnn_batch_norm": "input", "torchvision::deform_conv2d": "input",
 }  # fmt: skip
 NAMES = {*LAYERS, *rules.making.NAMES}  # all that can start it outside a backward pass
-_SMALL = 2**16  # bytes
+SMALL = 2**16  # bytes
 
 
 def is_small(nbytes: int, options: Options, backward: bool) -> bool:
     """Such a constant or broadcast is simply made. In backward it must be small beside the budget, being unplanned."""
     ledger = options.ledger
     crowds = backward and options.budget is not None and 64 * nbytes > ledger.allowance.limit(ledger.unsplit_peak)
-    return nbytes < _SMALL and not crowds
+    return nbytes < SMALL and not crowds
 
 
 def is_allowed(device: torch.device) -> bool:
