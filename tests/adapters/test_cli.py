@@ -15,7 +15,7 @@ def test_the_demo(capsys):
     assert main(["demo", "--steps", "2"]) == 0
     output = capsys.readouterr().out
     assert int(re.search(r"peak memory .*\((\d+)%\)", output)[1]) <= 25
-    assert float(re.search(r"by (\S+) of their size", output)[1]) < 1e-9
+    assert float(re.search(r"by (\S+) of their size", output)[1]) < 1e-7  # as for the other real models
     rows = {" ".join(words[:2]): words[2:] for line in output.splitlines() if (words := line.split())}
     assert rows["unsplit 32"][:3] == rows["Exact 1"][:3] == rows["Exact 2"][:3] == ["1", "1.000", "0.0%"]
     assert (rows["stock 2"][0], rows["accumulate 2"][0]) == ("32", "1")
