@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from wholebatch._batchnorm import subclasses
-from wholebatch._batchnorm.models import TemporaryHook, is_batch_norm, unwrapped
+from wholebatch._batchnorm.models import TemporaryHook, is_batch_norm, paths_in
 from wholebatch._batchnorm.running import Running
 from wholebatch._batchnorm.settings import Settings
 from wholebatch._batchnorm.tracker import Tracker, record
@@ -121,8 +121,7 @@ def watching(modules: Mapping[nn.Module, str], order: int, handle: Callable[[Cal
 
 def users_modules(model: nn.Module) -> dict[nn.Module, str]:
     """Those that are not BatchNorm layers and run code of their own, with their paths."""
-    found = {unwrapped(module): path for path, module in reversed(list(model.named_modules()))}
-    return {module: path for module, path in found.items() if _is_users(module) and not is_batch_norm(module)}
+    return {x: path for x, path in paths_in(model).items() if _is_users(x) and not is_batch_norm(x)}
 
 
 def _is_users(module: nn.Module) -> bool:
@@ -133,7 +132,7 @@ def _is_users(module: nn.Module) -> bool:
 
 def callers_in(model: nn.Module) -> dict[nn.Module, str]:
     """Those of them whose code is seen to normalise. Only these are watched at every step, since that has a cost."""
-    found = [(unwrapped(module), path) for path, module in model.named_modules()][::-1]
+    found = paths_in(model).items()
     return {x: path for x, path in found if subclasses.normalises(cast(Any, type(x))) and not is_batch_norm(x)}
 
 

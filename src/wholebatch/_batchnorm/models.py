@@ -34,14 +34,19 @@ def is_batch_norm(module: nn.Module) -> bool:
     )
 
 
-def batch_norms(model: nn.Module) -> list[tuple[str, Any]]:
-    """Every BatchNorm under `model`, itself included, with its path. A shared layer is listed once."""
+def paths_in(model: nn.Module) -> dict[nn.Module, str]:
+    """Every module under `model`, itself included, with its first path. A wrapper gives way to what it wraps."""
     if not isinstance(model, nn.Module):
         raise BadValue(f"expected an nn.Module, not {type(model).__name__}. Wrap several in an nn.ModuleList.")
     paths: dict[nn.Module, str] = {}
     for path, module in model.named_modules():
         paths.setdefault(unwrapped(module), path)
-    return [(path, module) for module, path in paths.items() if is_batch_norm(module)]
+    return paths
+
+
+def batch_norms(model: nn.Module) -> list[tuple[str, Any]]:
+    """Every BatchNorm under `model`, itself included, with its path. A shared layer is listed once."""
+    return [(path, module) for module, path in paths_in(model).items() if is_batch_norm(module)]
 
 
 def refuse_in_window(layers: Iterable[tuple[str, Any]], action: str) -> None:

@@ -24,9 +24,8 @@ class Kept:
 class _Calls:
     """One layer's forwards in one checkpoint."""
 
-    within: (
-        int | None
-    )  # the id of the recomputation that they were all made in. None if they differ, which muddles the order
+    # The id of the recomputation that they were all made in. None if they differ, which muddles the order.
+    within: int | None
     kept: list[Kept] = field(default_factory=list)
     task: int = -1  # the backward pass that is recomputing them,
     done: int = 0  # and how far it has got

@@ -24,7 +24,9 @@ def forward(layer: Any, x: Tensor) -> Tensor | None:
         return None
     tracker, eps = layer._wholebatch, layer.eps
     settings, pending = tracker.settings, tracker.pending
-    if tracker.masking or settings.sync != "off" or settings.chunks != 1 or eps <= 0 or not backends.is_native():
+    if tracker.masking or settings.sync != "off" or settings.chunks != 1 or eps <= 0:
+        return None
+    if backends.get_backend() != "native":
         return None
     tensors = x, layer.weight, layer.bias, layer.running_mean, layer.running_var, layer.num_batches_tracked
     call = tracker.last_call = checked(tensors, tracker.last_call)
@@ -52,9 +54,8 @@ class _Fused(torch.autograd.Function):
         ctx.call, ctx.eps, found = rest
         y, moments = call.forward(x, ctx.eps)
         found.append(moments)
-        ctx.save_for_backward(
-            x, weight, moments, None
-        )  # as the general path does, which a recomputation may take instead
+        # As the general path does, which a recomputation may take instead.
+        ctx.save_for_backward(x, weight, moments, None)
         ctx.set_materialize_grads(False)
         return y
 

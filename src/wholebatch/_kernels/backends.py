@@ -87,10 +87,6 @@ def why_portable() -> str | None:
     return native.missing
 
 
-def is_native() -> bool:
-    return _triton is None and why_portable() is None
-
-
 def get_backend() -> str:
     """Says which back end is in use.
 

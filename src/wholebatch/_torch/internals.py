@@ -69,7 +69,7 @@ def is_replaying() -> bool:
     """Whether this forward is a recomputation. Every checkpointing library recomputes inside a backward pass."""
     if _current_graph_task_id() != -1:
         return True
-    if _top_saved_tensors_default_hooks(True) is None:
+    if not has_saved_tensor_hooks():
         return False
     # Reading a checkpointed `grad_fn._saved_*` by hand, as graph viewers do, recomputes outside any backward pass.
     return any(map(is_checkpoint_unpacking, callers()))

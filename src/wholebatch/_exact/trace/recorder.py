@@ -24,12 +24,12 @@ from wholebatch._exact.trace.scope import Scope, running_module
 from wholebatch._exact.trace.standins import Buffer, StandIn, is_split, mark_of, tensors_in
 from wholebatch._exact.trace.streams import side_stream
 from wholebatch._exact.trace.tape import Tape
+from wholebatch._kernels.operands import PLAIN
 from wholebatch._torch import dispatch, internals, nodes, storage
 
 _MOST_CALLS = 8  # of the model with no backward pass, before what they returned is computed: SwAV takes 8 views
 _FEWEST_TO_PRUNE = 4096
 _EXPANSIONS = batchnorm.EXPANSIONS | recurrent.EXPANSIONS
-_PLAIN = Tensor, torch.nn.Parameter
 _COUNT = torch.ops.aten.add_.Tensor
 
 
@@ -138,7 +138,7 @@ class Recorder(dispatch.Mode):
             tensors = tensors_in((*written, *kwargs.values()))
         tensors = [tensor for tensor in tensors if tensor.layout is torch.strided and mark_of(tensor) is None]
         self.tape.before_writing(tensors)
-        shared = [tensor for tensor in tensors if type(tensor) in _PLAIN and storage.is_lazy_copy(tensor)]
+        shared = [tensor for tensor in tensors if type(tensor) in PLAIN and storage.is_lazy_copy(tensor)]
         if shared and (operator.name == "record_stream" or side_stream(shared[0].device) is not None):
             self.tape.streams.distrust(shared[0].device)  # the allocator ignores `record_stream` on shared memory
             storage.stop_sharing(shared)  # CUDA copies on the default stream, unordered with this write
