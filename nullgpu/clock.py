@@ -1,0 +1,108 @@
+"""Projects a step's time on a real card from what it launches on the null one.
+
+Two clocks run. The host's is this process's CPU time, plus the driver's share of each launch. The device's advances by
+each kernel's arithmetic or its traffic, whichever takes longer. No kernel starts before it is launched, and at a wait
+the host's clock jumps to the device's. So 1,000 kernels of 5 µs, launched 20 µs apart, take 20 ms, and 1,000 of 100 µs
+take 100 ms.
+"""
+
+import collections
+from typing import NamedTuple
+
+from nullgpu.log import listen
+from nullgpu.prices import Kernel, priced
+
+
+class Card(NamedTuple):
+    flops: float  # a second, on tensor cores, from 16 bits into 32, without sparsity
+    bandwidth: float  # bytes a second
+
+
+# NVIDIA's specifications. The A100 is the SXM one of 80 GB, and the H100 is the SXM one.
+CARDS = {
+    "t4": Card(65e12, 320e9),
+    "3090": Card(71e12, 936e9),
+    "4090": Card(165e12, 1008e9),
+    "a100": Card(312e12, 2039e9),
+    "h100": Card(989e12, 3350e9),
+}
+# These five are round estimates, the same for every card. docs/benchmarks.md holds them against published throughputs.
+OF_PEAK_FLOPS = 0.7  # what a large convolution or matrix product reaches
+OF_PEAK_BANDWIDTH = 0.88  # what a large elementwise kernel reaches
+BUS = 25e9  # bytes a second: pinned copies over PCIe 4.0 ×16, whose peak is 32e9
+LAUNCH = 4e-6  # seconds that the driver takes from the host for each launch
+RAMP = 2e-6  # seconds that the device takes to start and drain each kernel
+
+
+def seconds(kernel: Kernel, card: Card) -> float:
+    computing = kernel.flops / (card.flops * OF_PEAK_FLOPS)
+    moving = kernel.moved / (card.bandwidth * OF_PEAK_BANDWIDTH)
+    return RAMP + max(computing, moving, kernel.sent / BUS)
+
+
+class Clock:
+    """Give `count` every step that may capture a CUDA graph, and a steady one last. Then give `time` a few more."""
+
+    def __init__(self):
+        self.graphs = collections.defaultdict(list)  # the kernels of each CUDA graph
+        self.launches = []  # of the last step counted: the kernels that each starts, or None for a wait
+        self.timings = []  # for each step timed: its CPU seconds, and those before each launch
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """Of the last step counted."""
+        return [kernel for kernels in self.launches for kernel in kernels or ()]
+
+    def count(self, step) -> None:
+        log = listen(step, with_operators=True)
+        self.launches, paid = [], set()
+        for event in log.events:
+            if event.replayed:
+                kernels = self.graphs[event.replayed]
+            elif not event.launch:
+                kernels = None
+            elif event.call not in log.operators:
+                kernels = [Kernel("unpriced")]
+            else:  # an operator's first launch carries all its cost
+                kernel = priced(event.launch, *log.operators[event.call])
+                kernels = [Kernel(kernel.name) if event.call in paid else kernel]
+                paid.add(event.call)
+            if event.captured:
+                self.graphs[event.captured].extend(kernels)
+            else:
+                self.launches.append(kernels)
+
+    def time(self, step) -> None:
+        log = listen(step, with_operators=False)
+        if len(log.events) != len(self.launches):
+            raise RuntimeError(
+                f"the step is not steady: it made {len(self.launches)} launches and waits, and then {len(log.events)}."
+            )
+        self.timings.append((log.end - log.start, [event.moment - log.start for event in log.events]))
+
+    def projection(self, card: str = "4090") -> dict:
+        """From the quickest step timed. It ends with a wait, as in a loop that logs its loss."""
+        cpu, moments = min(self.timings)
+        device = 0.0
+        delay = 0.0  # how far the host's clock is ahead of its CPU time
+        busy = collections.Counter()
+        for kernels, moment in zip(self.launches, moments, strict=True):
+            delay = max(delay, device - moment) if kernels is None else delay + LAUNCH
+            for kernel in kernels or ():
+                taken = seconds(kernel, CARDS[card])
+                device = max(device, moment + delay) + taken
+                busy[kernel.name] += taken
+        kernels, waits = self.kernels, self.launches.count(None)
+        return {
+            "step_ms": round(1e3 * max(cpu + delay, device), 1),
+            "device_ms": round(1e3 * busy.total(), 1),
+            "host_ms": round(1e3 * cpu, 1),
+            "launches": len(self.launches) - waits,
+            "kernels": len(kernels),
+            "unpriced": sum(kernel.name == "unpriced" for kernel in kernels),
+            "waits": waits,
+            "gflop": round(sum(kernel.flops for kernel in kernels) / 1e9),
+            "moved_gb": round(sum(kernel.moved for kernel in kernels) / 1e9, 1),
+            "sent_gb": round(sum(kernel.sent for kernel in kernels) / 1e9, 1),
+            "kernel_ms": {name: round(1e3 * taken, 2) for name, taken in busy.most_common()},
+        }
