@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/wholebatch/_kernels/csrc/*)
 
-.PHONY: demo test lint docs bench evidence
+.PHONY: demo test test-null lint docs bench evidence
 
 demo: $(VENV)/.with-demo
 	$(BIN)/wholebatch demo
 
 test: $(VENV)/.with-test
 	$(BIN)/python -m pytest $(ARGS)
+
+test-null: $(VENV)/.with-test
+	nullgpu/run $(BIN)/python -m pytest tests/null_gpu $(ARGS)
 
 lint: $(VENV)/.with-test
 	$(BIN)/ruff check .

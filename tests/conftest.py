@@ -18,6 +18,8 @@ os.environ.update(LIGHTLY_DID_VERSION_CHECK="True", HF_HUB_OFFLINE="1", HF_HUB_D
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+ON_NULL_DEVICE = "NULLGPU_CACHE" in os.environ  # which nullgpu/run sets
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -35,6 +37,10 @@ def pytest_configure(config):
 
 def pytest_runtest_setup(item):
     emulated = item.config.getoption("--emulate-cuda")
+    if item.get_closest_marker("null_gpu") and not ON_NULL_DEVICE:
+        pytest.skip("needs the null device: run `make test-null`")
+    if item.get_closest_marker("cuda") and ON_NULL_DEVICE:
+        pytest.skip("needs values, and the null device computes none")
     if item.get_closest_marker("cuda") and not (emulated or torch.cuda.is_available()):
         pytest.skip("no GPU")
     if item.get_closest_marker("emulated") and not emulated:
