@@ -140,10 +140,9 @@ def published(_):
     import timm
 
     def projected(name, card, training, batch):
-        with torch.device("cuda"):
-            model = timm.create_model(name).train(training).to(memory_format=torch.channels_last)
-            x = torch.empty(batch, 3, 224, 224, memory_format=torch.channels_last)
-            labels = torch.zeros(batch, dtype=torch.long)
+        model = timm.create_model(name).train(training).to("cuda", memory_format=torch.channels_last)
+        x = torch.empty(batch, 3, 224, 224, device="cuda", memory_format=torch.channels_last)
+        labels = torch.zeros(batch, dtype=torch.long, device="cuda")
         optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9)
 
         def step():

@@ -20,9 +20,9 @@ class Training:
         preloaded()
         self.layout = layout
         self.segments = name in torchvision.models.list_models(torchvision.models.segmentation)
-        with torch.device("cuda"):
-            self.model = torchvision.models.get_model(name, **{"weights_backbone": None} if self.segments else {})
-        self.model.to(memory_format=layout)
+        # It is built on the CPU because some models, such as RegNet, work out their widths with tensors.
+        self.model = torchvision.models.get_model(name, **{"weights_backbone": None} if self.segments else {})
+        self.model.to("cuda", memory_format=layout)
         self.batch = self.make_batch(batch, size)
         self.step()
 

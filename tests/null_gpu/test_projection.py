@@ -111,3 +111,8 @@ def test_a_stock_resnet_step():
     assert found["gflop"] == pytest.approx(256 * 2 * 4.09 * 3, rel=0.02)
     # The device's time is all counted, so this pins the prices that the manual holds against published throughputs.
     assert found["device_ms"] == pytest.approx(167, rel=0.03)
+
+
+def test_a_model_that_computes_its_own_widths_is_built_whole():
+    model = Training("regnet_y_400mf", 2).model
+    assert sum(p.numel() for p in model.parameters()) == 4_344_144  # torchvision's figure
