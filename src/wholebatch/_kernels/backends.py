@@ -1,8 +1,9 @@
 """Which back end has been chosen, and which tensors it takes."""
 
+import functools
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor
 
 from wholebatch._errors import BadValue, WholebatchError
-from wholebatch._kernels import native
+from wholebatch._kernels import native, trust
+from wholebatch._kernels.operands import DTYPES, are_dense
 from wholebatch._torch.internals import is_watched
 
 _choice = "auto"
@@ -24,8 +26,11 @@ def set_backend(name: str) -> None:
     | --- | --- |
     | `"native"` | On the CPU, the C++ kernel, with AVX-512, AVX2 or baseline vectors as the processor allows |
     | `"portable"` | PyTorch's own operators, with stock's output bit for bit on dense input |
-    | `"auto"` | The default: the kernel, if it was built and can share PyTorch's threads |
-    | `"triton"` | Triton kernels on a CUDA or ROCm GPU, and on the CPU as `"auto"` |
+    | `"triton"` | Triton kernels on a CUDA or ROCm GPU, and on the CPU as `"auto"`. It raises if it cannot run |
+    | `"auto"` | The default: Triton's on a GPU, and the C++ kernel if it was built and can share PyTorch's threads |
+
+    A Triton kernel is compiled at its first use, and held against PyTorch's operators on that device. If it fails to
+    build or differs, they take its place, with one warning.
 
     The kernels cover float32, bfloat16 and float16 in the contiguous and channels-last layouts; on the CPU, input with
     other strides is copied first. The C++ one obeys `torch.set_num_threads`, and for a given thread count its results
@@ -78,6 +83,40 @@ def _load_triton() -> Any:
     return module
 
 
+@functools.cache
+def _default_triton() -> Any:
+    """The same module for "auto", or None. Never the interpreter, which is thousands of times slower."""
+    if not torch.cuda.is_available():
+        return None
+    try:
+        module = importlib.import_module("wholebatch._kernels.triton_passes")
+    except Exception as error:
+        if not (isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] == "triton"):
+            trust.give_way(trust.Unusable(error))
+        return None
+    return None if module.INTERPRETED else module
+
+
+def _triton_for(device: torch.device) -> Any:
+    """Our module of Triton passes, if it is to be used on that device."""
+    if trust.unusable:
+        return None
+    if device.type == "cuda":
+        return _default_triton() if _choice == "auto" else _triton
+    return _triton if _triton is not None and _triton.INTERPRETED and device.type == "cpu" else None
+
+
+def fused_on(device: torch.device) -> Any:
+    """The package `fused`, or None if Triton is not to be used on that device."""
+    passes = _triton_for(device)
+    return None if passes is None else passes.fused
+
+
+def state() -> Hashable:
+    """It changes when the choice of back end does, or a kernel gives way."""
+    return _choice, trust.refusals
+
+
 def why_portable() -> str | None:
     """Why the native kernel is off, or None if it is on."""
     if _choice == "portable":
@@ -106,15 +145,15 @@ def describe_backend() -> str:
 
 def kernels_on(device: torch.device, dtype: torch.dtype) -> Any:
     """The module whose kernels take dense activations of that kind, or None if they take the portable path."""
-    if _triton is not None and _triton.takes(device, dtype):
-        return _triton
+    if dtype in DTYPES and (triton := _triton_for(device)) is not None:
+        return triton
     return native if native.takes(device, dtype) and not why_portable() else None
 
 
 def kernels_for(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Any:
     """The same for those very tensors."""
-    if _triton is not None and _triton.covers(x, weight, bias):
-        return _triton
+    if (triton := _triton_for(x.device)) is not None and are_dense(x, weight, bias):
+        return triton
     return native if native.covers(x, weight, bias) and not why_portable() else None
 
 
@@ -125,7 +164,8 @@ def updater_for(moments: Tensor) -> Any:
 
 def triton_on(moments: Tensor) -> Any:
     """Our module of Triton passes, if its merge and update are to take these."""
-    return _triton if _triton is not None and _triton.reaches(moments) else None
+    triton = _triton_for(moments.device)
+    return triton if triton is not None and triton.reaches(moments) and not is_watched() else None
 
 
 try:

@@ -21,6 +21,9 @@ GATE = "gate"  # expanded to (N, C, ...), with any strides on the first two axes
 CHANNEL = "channel"  # (C,), dense
 MOMENTS = "moments"  # (3, C), dense
 NUMBER = "number"  # a Python float
+# The `Run.parts` of an earlier kernel's gradient sums, as both sums of an `input_gradient`. The kernel adds them up for
+# itself and writes the totals, which saves a lone layer a launch.
+PARTS = "parts"
 
 # Each operator's inputs, by the names of ATen's arguments. Those in brackets may be None.
 OPERATORS = {

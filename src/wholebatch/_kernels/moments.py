@@ -38,8 +38,9 @@ def merge(pieces: Tensor) -> Tensor:
     The squared deviations are those within each piece, (count − 1)·variance, and those between, count·(its mean − the
     mean)². They are arranged here for the fewest launches, which is why their sum and its divisor are both negated.
     """
-    if (triton := backends.triton_on(pieces)) is not None:
-        merged: Tensor = triton.merge(pieces)
+    triton = backends.triton_on(pieces)
+    merged: Tensor | None = None if triton is None else triton.merge(pieces)
+    if merged is not None:
         return merged
     counts, means, variances = pieces.unbind()
     dtype = widest(pieces.device)

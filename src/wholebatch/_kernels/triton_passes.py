@@ -1,163 +1,132 @@
-"""The passes, the merge and the update on the Triton kernels. It is imported only when that back end is chosen."""
+"""The passes as formulas, and the merge and the update, on Triton. Each falls back alone if its kernel has given way."""
 
 import functools
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from wholebatch._errors import WholebatchError
-from wholebatch._kernels import triton_kernels as kernels
-from wholebatch._kernels.operands import DTYPES, PLAIN, are_dense, is_allocated, layout_of
-from wholebatch._torch.storage import is_lazy_copy
+from wholebatch._kernels import fused, portable, triton_kernels, trust
+from wholebatch._kernels.formula import ACTIVATION, CHANNEL, MOMENTS, NUMBER, PARTS, Formula, Term
+from wholebatch._kernels.fused import check, launch
+from wholebatch._kernels.fused.launch import INTERPRETED as INTERPRETED
+from wholebatch._kernels.fused.launch import Launch, pointer, readable
+from wholebatch._kernels.fused.operators import TYPES
+from wholebatch._kernels.operands import DTYPES, PLAIN, is_allocated, layout_of
 
-INTERPRETED = not isinstance(kernels.moments, triton.JITFunction)  # TRITON_INTERPRET=1 runs them on CPU tensors
-
-# These come from the hardware's published sizes, and have not been tuned on a GPU.
-_TILE, _WARPS = 4096, 8  # 16 values for each thread: two 128-bit loads in 16 bits
-_PROGRAMS = 1024  # about 8 for each multiprocessor of an H100
-_MOST_PARTS = 128  # of a sum. Every program of `input_gradient` reads them all
-_LONGEST_32_BIT = 2**31 - _PROGRAMS * _TILE  # a program's row may pass the end by that much
-
-
-class _Shape(NamedTuple):
-    blocks: int  # of channels
-    parts: int  # programs for each block, in a kernel that sums
-    spread: int  # and in one that does not
-    arguments: dict[str, Any]
-
-
-def takes(device: torch.device, dtype: torch.dtype) -> bool:
-    return dtype in DTYPES and (device.type == "cuda" or (INTERPRETED and device.type == "cpu"))
-
-
-def covers(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> bool:
-    return takes(x.device, x.dtype) and are_dense(x, weight, bias)
+_WIDE = torch.float32, torch.float64  # the dtypes of moments
+_MERGED_CHANNELS = 8  # for each program
 
 
 def reaches(moments: Tensor) -> bool:
-    return takes(moments.device, torch.float32) and type(moments) is Tensor and moments.stride(-1) == 1
+    return type(moments) is Tensor and moments.dtype in _WIDE and moments.stride(-1) == 1
+
+
+def _formula(name: str, dtype: torch.dtype, moments: torch.dtype, weight: bool, bias: bool) -> Formula:
+    terms: list[Term] = []
+
+    def given(kind: str, dtype: torch.dtype = torch.float32, present: bool = True) -> int | None:
+        terms.extend([Term(kind, (), dtype)] * present)
+        return len(terms) - 1 if present else None
+
+    inputs = [given(ACTIVATION, dtype) for _ in range(1 if name in ("moments", "normalise") else 2)]
+    if name != "moments":
+        inputs += given(MOMENTS, moments), given(NUMBER)
+    if name in ("moments", "gradient_sums"):
+        return Formula(tuple(terms), (), (Term(name, tuple(inputs)),))
+    inputs.append(given(CHANNEL, present=weight))
+    if name == "normalise":
+        inputs.append(given(CHANNEL, present=bias))
+    else:
+        inputs += [given(PARTS)] * 2 if name == "backward" else [given(CHANNEL), given(CHANNEL)]
+    result = Term("normalise" if name == "normalise" else "input_gradient", tuple(inputs), dtype)
+    return Formula((*terms, result), (len(terms),))
 
 
 @functools.lru_cache(maxsize=4096)
-def _shape(rows: int, width: int, run: int) -> _Shape:
-    """`run` is how many of a channel's values lie side by side."""
-    planar = run > 1
-    vector = math.gcd(run if planar else width, 8)
-    # Few distinct tiles mean few compilations. 32 channels of 16 bits fill the 64 bytes that memory delivers at once.
-    channels = (8 if rows <= _TILE // 2 else 1) if planar else 32 if width > 8 else 8
-    blocks, tiles = -(-width // channels), -(-rows * channels // _TILE)
-    spread = min(tiles, -(-_PROGRAMS // blocks))
-    sizes = (rows // vector, width, run // vector) if planar else (rows, width // vector, 1)
-    wide = rows * width > _LONGEST_32_BIT
-    arguments = dict(zip("MCS", sizes, strict=True), PLANAR=planar, VECTOR=vector, WIDE=wide, num_warps=_WARPS)
-    arguments |= {"ROWS": _TILE // channels, "CHANNELS": channels}
-    return _Shape(blocks, min(spread, _MOST_PARTS), spread, arguments)
+def _prepared(kind: Any, shape: torch.Size, planar: bool, device: torch.device, refusals: int) -> fused.Kernel | None:
+    """With `refusals` in the key, a kernel that was refused only for the length of a capture is asked for again."""
+    return fused.prepare(_formula(*kind), shape, planar, device)
 
 
-def _shape_of(x: Tensor) -> _Shape:
-    rows = x.numel() // x.shape[1]
-    return _shape(rows, x.shape[1], rows // x.shape[0] if x.is_contiguous() else 1)
+def _kernel(
+    name: str, x: Tensor, moments: Tensor | None = None, weight: Tensor | None = None, bias: Tensor | None = None
+) -> fused.Kernel | None:
+    kind = name, x.dtype, None if moments is None else moments.dtype, weight is not None, bias is not None
+    return _prepared(kind, x.shape, x.is_contiguous(), x.device, trust.refusals)
 
 
-def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **named: Any) -> None:
-    with torch.cuda.device_of(arguments[0]):  # Triton launches on the current device
-        kernel[grid](*arguments, **named)
-
-
-def _checked(tensor: Tensor | None, shape: tuple[int, ...], x: Tensor, dtype: torch.dtype | None) -> Any:
+def _checked(tensor: Tensor, shape: tuple[int, ...], x: Tensor, dtypes: tuple[torch.dtype, ...], layout: Any) -> Tensor:
     """A tensor that we were given, dense as the kernels will read it. Those that are made here need no check."""
-    if tensor is None:
-        return None
-    layout = (layout_of(x) if shape == x.shape else None) or torch.contiguous_format
-    tensor = tensor.resolve_neg().contiguous(memory_format=layout)
-    if (tensor.shape, tensor.device, tensor.dtype) != (shape, x.device, dtype or tensor.dtype) or not is_allocated(
-        tensor
-    ):
+    if tensor.shape != shape or tensor.dtype not in dtypes or tensor.device != x.device or not _has_memory(tensor):
         raise WholebatchError(
-            f"the Triton kernels need a {dtype or 'floating-point'} tensor of shape {tuple(shape)} on {x.device} whose "
-            f"storage is allocated, and got {tensor.dtype} on {tensor.device}, shape {tuple(tensor.shape)}."
+            f"the Triton kernels need a {dtypes[-1]} tensor of shape {tuple(shape)} on {x.device} whose storage is "
+            f"allocated, and got {tensor.dtype} on {tensor.device}, shape {tuple(tensor.shape)}."
         )
+    if tensor.is_neg() or not tensor.is_contiguous(memory_format=layout):
+        return tensor.resolve_neg().contiguous(memory_format=layout)
     return tensor
 
 
-def _activations(tensor: Tensor | None, x: Tensor) -> Any:
-    found = _checked(tensor, x.shape, x, x.dtype)
-    # Taking the address of a micro-batch would copy the whole batch that it shares with a snapshot.
-    return found.clone() if found is not None and is_lazy_copy(found) else found
+def _has_memory(tensor: Tensor) -> bool:
+    """A broadcast gradient rightly has fewer bytes than values."""
+    return is_allocated(tensor) or (0 in tensor.stride() and tensor.untyped_storage().nbytes() > 0)
 
 
-def _row(values: Tensor | None, x: Tensor) -> Any:
-    return _checked(values, x.shape[1:2], x, torch.float32)
+def _activations(tensor: Tensor, x: Tensor) -> Tensor:
+    return _checked(tensor, x.shape, x, (x.dtype,), layout_of(x) or torch.contiguous_format)
 
 
-def _moments(values: Tensor, x: Tensor) -> Any:
-    return _checked(values, torch.Size((3, x.shape[1])), x, None)
+def _rows(x: Tensor, *rows: Tensor | None) -> list[Tensor]:
+    shape = (x.shape[1],)
+    return [_checked(row, shape, x, _WIDE[:1], torch.contiguous_format) for row in rows if row is not None]
 
 
-def merge(pieces: Tensor) -> Tensor:
-    _, count, width = pieces.shape
-    merged = pieces.new_empty((3, width), dtype=torch.float64)
-    _launch(kernels.merge, (-(-width // 8),), pieces, merged, count, width, *pieces.stride()[:2], PIECES=64, CHANNELS=8)
-    return merged
+def _moments(values: Tensor, x: Tensor) -> Tensor:
+    return _checked(values, (3, x.shape[1]), x, _WIDE, torch.contiguous_format)
+
+
+def _result(kernel: fused.Kernel, constants: list[Any], *activations: Tensor) -> Tensor:
+    result = torch.empty_like(activations[-1])
+    kernel.start(constants)(result.shape[0], [*activations, result])
+    return result
 
 
 def moments(x: Tensor) -> Tensor:
-    shape = _shape_of(x)
-    pieces = x.new_empty((3, shape.parts, x.shape[1]) if shape.parts > 1 else (3, x.shape[1]), dtype=torch.float64)
-    _launch(kernels.moments, (shape.blocks, shape.parts), _activations(x, x), pieces, **shape.arguments)
-    return merge(pieces) if shape.parts > 1 else pieces
+    x = _activations(x, x)
+    if (kernel := _kernel("moments", x)) is None:
+        return portable.moments(x).double()
+    run = kernel.start(())
+    run(x.shape[0], [x])
+    return run.totals()[0][0]
 
 
-def normalise(
-    x: Tensor,
-    moments: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    residual: Tensor | None = None,
-    bounds: tuple[float, float] | None = None,
-) -> Tensor:
-    """In the same pass it can add `residual`, and then clamp to `bounds`."""
-    shape, y = _shape_of(x), torch.empty_like(x)
-    tensors = _activations(x, x), y, _moments(moments, x), _row(weight, x), _row(bias, x), _activations(residual, x)
-    limits = (None, None) if bounds is None else map(float, bounds)
-    _launch(kernels.normalise, (shape.blocks, shape.spread), *tensors, float(eps), *limits, **shape.arguments)
-    return y
-
-
-def _blank_sums(x: Tensor, parts: int = 1) -> tuple[Tensor, Tensor]:
-    size = (parts, x.shape[1]) if parts > 1 else x.shape[1:2]
-    return x.new_empty(size, dtype=torch.float32), x.new_empty(size, dtype=torch.float32)
-
-
-def _parts(dy: Tensor, x: Tensor, moments: Tensor, eps: float, shape: _Shape) -> tuple[Tensor, Tensor]:
-    parts, grid = _blank_sums(x, shape.parts), (shape.blocks, shape.parts)
-    _launch(kernels.gradient_sums, grid, dy, x, moments, *parts, float(eps), **shape.arguments)
-    return parts
+def normalise(x: Tensor, moments: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    x, constants = _activations(x, x), [_moments(moments, x), float(eps), *_rows(x, weight, bias)]
+    if (kernel := _kernel("normalise", x, moments, weight, bias)) is None:
+        return portable.normalise(x, moments, weight, bias, eps)
+    return _result(kernel, constants, x)
 
 
 def gradient_sums(dy: Tensor, x: Tensor, moments: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    shape, width = _shape_of(x), x.shape[1]
-    parts = _parts(_activations(dy, x), _activations(x, x), _moments(moments, x), eps, shape)
-    if shape.parts == 1:
-        return parts
-    sums = _blank_sums(x)
-    _launch(kernels.add_parts, (-(-width // 8),), *parts, *sums, shape.parts, width, PIECES=_MOST_PARTS, CHANNELS=8)
-    return sums
+    dy, x, moments = _activations(dy, x), _activations(x, x), _moments(moments, x)
+    if (kernel := _kernel("gradient_sums", x, moments)) is None:
+        return portable.gradient_sums(dy, x, moments, eps)
+    run = kernel.start((moments, float(eps)))
+    run(x.shape[0], [dy, x])
+    sum_dy, sum_dy_xhat = run.totals()[0]
+    return sum_dy, sum_dy_xhat
 
 
 def input_gradient(
     dy: Tensor, x: Tensor, moments: Tensor, weight: Tensor | None, sum_dy: Tensor, sum_dy_xhat: Tensor, eps: float
 ) -> Tensor:
-    shape, dx = _shape_of(x), torch.empty_like(x)
-    tensors = _activations(dy, x), _activations(x, x), dx, _moments(moments, x), _row(weight, x)
-    sums = _row(sum_dy, x), _row(sum_dy_xhat, x), None, None, 1
-    grid = shape.blocks, shape.spread
-    _launch(kernels.input_gradient, grid, *tensors, *sums, float(eps), PIECES=1, **shape.arguments)
-    return dx
+    dy, x = _activations(dy, x), _activations(x, x)
+    constants = [_moments(moments, x), float(eps), *_rows(x, weight, sum_dy, sum_dy_xhat)]
+    if (kernel := _kernel("input_gradient", x, moments, weight)) is None:
+        return portable.input_gradient(dy, x, moments, weight, sum_dy, sum_dy_xhat, eps)
+    return _result(kernel, constants, dy, x)
 
 
 def forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
@@ -169,28 +138,82 @@ def backward(
     dy: Tensor, x: Tensor, moments: Tensor, weight: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`gradient_sums` and `input_gradient`, in two launches. Returns dx, Σdy and Σdy·x̂."""
-    shape, dx, sums = _shape_of(x), torch.empty_like(x), _blank_sums(x)
     dy, x, moments = _activations(dy, x), _activations(x, x), _moments(moments, x)
-    tensors = dy, x, dx, moments, _row(weight, x), *_parts(dy, x, moments, eps, shape), *sums
-    grid = shape.blocks, shape.parts
-    _launch(kernels.input_gradient, grid, *tensors, shape.parts, float(eps), PIECES=_MOST_PARTS, **shape.arguments)
-    return dx, *sums
+    summing, finishing = _kernel("gradient_sums", x, moments), _kernel("backward", x, moments, weight)
+    if summing is None or finishing is None:
+        sums = gradient_sums(dy, x, moments, eps)
+        return input_gradient(dy, x, moments, weight, *sums, eps), *sums
+    run = summing.start((moments, float(eps)))
+    run(x.shape[0], [dy, x])
+    parts = run.parts()
+    return _result(finishing, [moments, float(eps), *_rows(x, weight), *parts], dy, x), *parts[2:]
+
+
+def merge(pieces: Tensor) -> Tensor | None:
+    """None if the kernel has given way."""
+    dtype, device = pieces.dtype, pieces.device
+    kernel = trust.trusted(
+        ("merge", dtype), device, lambda: _merger(dtype, device), lambda built: _check_merge(built, dtype, device)
+    )
+    return None if kernel is None else _merge(kernel, pieces)
+
+
+def _merger(dtype: torch.dtype, device: torch.device) -> Launch:
+    signature = {"pieces": f"*{TYPES[dtype]}", "merged": "*fp64", "K": "i32", "C": "i32"}
+    signature |= {"row_stride": "i64", "piece_stride": "i64"}
+    return launch.launcher(triton_kernels.merge, signature, device, PIECES=32, CHANNELS=_MERGED_CHANNELS)
+
+
+def _merge(kernel: Launch, pieces: Tensor) -> Tensor:
+    _, count, width = pieces.shape
+    merged = pieces.new_empty((3, width), dtype=torch.float64)
+    kernel(-(-width // _MERGED_CHANNELS), 1, readable(pieces), merged, count, width, *pieces.stride()[:2])
+    return merged
+
+
+def _check_merge(kernel: Launch, dtype: torch.dtype, device: torch.device) -> Tensor:
+    x = check.drawn(torch.Generator("cpu").manual_seed(0), 35, 3, 11).to(device, dtype)
+    pieces = torch.stack((torch.full_like(x[:, 0], 3), x.mean(1), x.var(1)))
+    expected = torch.full_like(x[0, 0], 105), x.mean((0, 1)), x.var((0, 1))
+    return check.differing(_merge(kernel, pieces) / torch.stack(expected), torch.ones_like(x[0]), 1e-4)
 
 
 def update(mean: Tensor, variance: Tensor, updates: Tensor | None, momentum: float | None, moments: Tensor) -> bool:
-    """One layer's update. False, with nothing done, if its buffers are not of a kind that the kernel takes."""
-    usual = all(
-        type(x) in PLAIN and x.device == moments.device and x.is_contiguous() and is_allocated(x)
-        for x in (mean, variance, updates)
-        if x is not None
-    )
+    """One layer's update. False, with nothing done, if the kernel has given way or does not take such buffers."""
+    device = moments.device
+    for x in (mean, variance) if updates is None else (mean, variance, updates):
+        if not (type(x) in PLAIN and x.device == device and x.is_contiguous() and is_allocated(x)):
+            return False
     if not (
-        usual
-        and mean.dtype in DTYPES
-        and variance.dtype in DTYPES
-        and mean.shape == variance.shape == moments.shape[1:]
+        mean.dtype in DTYPES and variance.dtype is mean.dtype and mean.shape == variance.shape == moments.shape[1:]
     ):
         return False
-    rate = None if momentum is None and updates is not None else float(momentum or 0)
-    _launch(kernels.update, (1,), mean, variance, updates, moments, rate, len(mean), moments.stride(0), CHANNELS=512)
-    return True
+    if updates is not None and (updates.dtype is not torch.long or updates.numel() != 1):
+        return False
+    kind = mean.dtype, moments.dtype, updates is not None, momentum is None and updates is not None
+    kernel = trust.trusted(
+        ("update", kind), device, lambda: _updater(*kind, device), lambda built: _check_update(built, *kind, device)
+    )
+    if kernel is not None:
+        kernel(1, 1, mean, variance, updates, pointer(moments), float(momentum or 0), mean.shape[0], moments.stride(0))
+    return kernel is not None
+
+
+def _updater(dtype: torch.dtype, moments: torch.dtype, counts: bool, averages: bool, device: torch.device) -> Launch:
+    signature = {"mean": f"*{TYPES[dtype]}", "variance": f"*{TYPES[dtype]}", "updates": "*i64"}
+    signature |= {"moments": f"*{TYPES[moments]}", "momentum": "fp32", "C": "i32", "stride": "i32"}
+    return launch.launcher(triton_kernels.update, signature, device, COUNTS=counts, AVERAGES=averages, CHANNELS=512)
+
+
+def _check_update(
+    kernel: Launch, dtype: torch.dtype, wide: torch.dtype, counts: bool, averages: bool, device: torch.device
+) -> Tensor:
+    """One update that is made, and one that is dropped. The momentum is also what the average would weigh it by."""
+    values = check.drawn(torch.Generator("cpu").manual_seed(0), 5, 600).to(device)
+    buffers, found = values[:2].to(dtype, copy=True), values[2:].to(wide) * 8
+    updates = torch.full((), 3, dtype=torch.long, device=device)
+    expected = torch.lerp(buffers.float(), found[1:].float(), 0.25)
+    for _ in range(2):
+        kernel(1, 1, *buffers, updates if counts else None, found, 0.0 if averages else 0.25, 600, 600)
+        found[2, -1:].fill_(torch.inf)
+    return check.differing(buffers, expected, 1e-4 if dtype is torch.float32 else 1e-2) + (updates != 3 + counts)

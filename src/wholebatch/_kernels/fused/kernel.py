@@ -1,0 +1,130 @@
+"""A formula's kernel at three lifetimes: compiled for the process, sized for a shape, and running for one sweep."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wholebatch._errors import WholebatchError
+from wholebatch._kernels.formula import ACTIVATION, GATE, Formula
+from wholebatch._kernels.fused import launch, sums
+from wholebatch._kernels.fused.launch import Launch, pointer, readable
+from wholebatch._kernels.fused.source import source_of
+from wholebatch._kernels.fused.tiling import ALIGNMENT, PART_ROWS, THREADS, Sizes, Tile, grid_for
+from wholebatch._torch.storage import is_lazy_copy
+
+_TOTAL_CHANNELS = 8  # for each program that adds up parts: the 32 bytes that a GPU reads at the least
+
+
+@functools.cache
+def _totaller(name: str, device: torch.device) -> Launch:
+    """It is checked with each formula that has such a sum."""
+    function, results = sums.total_moments, {"moments": "*fp64"}
+    if name == "gradient_sums":
+        function, results = sums.total_gradient_sums, {"sum_dy": "*fp32", "sum_dy_xhat": "*fp32"}
+    signature = {"parts": "*fp32", **results, "K": "i32", "C": "i32"}
+    return launch.launcher(function, signature, device, LANES=THREADS // _TOTAL_CHANNELS, CHANNELS=_TOTAL_CHANNELS)
+
+
+class Compiled:
+    """A formula with one tile, for all sizes."""
+
+    def __init__(self, formula: Formula, tile: Tile, device: torch.device) -> None:
+        source = source_of(formula, tile, launch.INTERPRETED)
+        given = [term.name for term in formula.terms if term.name in (ACTIVATION, GATE)]
+        self.formula, self.tile, self.device, self.aligned, self.inputs = (
+            formula,
+            tile,
+            device,
+            source.aligned,
+            len(given),
+        )
+        self.gates = tuple(place for place, name in enumerate(given) if name == GATE)
+        self.launch = launch.launcher(launch.function_of(source), source.signature, device, source.aligned)
+        self.totallers = [_totaller(term.name, device) for term in formula.sums]
+
+
+class Kernel:
+    """For micro-batches up to one shape. It holds no tensor, and any number of threads may start it.
+
+    Attributes:
+        scratch: The bytes of each tensor that `start` allocates.
+    """
+
+    def __init__(self, compiled: Compiled, sizes: Sizes, parts: int, narrow: Callable[[], Compiled | None]) -> None:
+        self.compiled, self.sizes, self.parts, self.narrow = compiled, sizes, parts, narrow
+        self.lengths = [parts * PART_ROWS[term.name] * sizes.channels for term in compiled.formula.sums]
+        self.scratch = tuple(4 * length for length in self.lengths)
+        self.grid = grid_for(sizes, compiled.tile, parts, sizes.samples)
+
+    def start(self, constants: Sequence[Any]) -> Run:
+        """Takes the CHANNEL and MOMENTS tensors and the NUMBER floats, in the order of the terms."""
+        return Run(self, constants)
+
+
+class Run:
+    """One sweep over micro-batches. Its launches must follow one another, as they do on one stream."""
+
+    __slots__ = ("_arguments", "_constants", "_kernel", "_parts", "_written")
+
+    def __init__(self, kernel: Kernel, constants: Sequence[Any]) -> None:
+        self._kernel, self._constants, self._written = kernel, tuple(constants), 0  # an address keeps nothing alive
+        self._parts = [torch.empty(n, dtype=torch.float32, device=kernel.compiled.device) for n in kernel.lengths]
+        self._arguments = [pointer(x) if isinstance(x, Tensor) else x for x in constants] + self._parts
+
+    def __call__(self, samples: int, tensors: Sequence[Tensor]) -> None:
+        """Takes the ACTIVATION and GATE tensors in the order of the terms, and then one to fill for each result."""
+        kernel, given = self._kernel, tensors
+        compiled, sizes = kernel.compiled, kernel.sizes
+        if any(map(is_lazy_copy, tensors)):
+            tensors = [*map(readable, tensors[: compiled.inputs]), *tensors[compiled.inputs :]]
+        addresses = 0
+        for place in compiled.aligned:
+            addresses |= tensors[place].data_ptr()
+        if addresses % ALIGNMENT:
+            if (narrow := kernel.narrow()) is None:
+                return self._through_copies(samples, given)
+            compiled = narrow
+        if samples == sizes.samples and compiled is kernel.compiled:
+            blocks, parts, rest = kernel.grid
+        elif 0 <= samples <= sizes.samples:
+            blocks, parts, rest = grid_for(sizes, compiled.tile, kernel.parts, samples)
+        else:
+            raise WholebatchError(f"a kernel for up to {sizes.samples} samples was given {samples}.")
+        if blocks and parts:
+            strides = [stride for place in compiled.gates for stride in tensors[place].stride()[:2]]
+            compiled.launch(blocks, parts, *tensors, *strides, *self._arguments, *rest, self._written)
+            if parts > self._written:
+                self._written = parts
+
+    def _through_copies(self, samples: int, tensors: Sequence[Tensor]) -> None:
+        """For misaligned tensors, when the kernel with narrow loads is not to be had."""
+        compiled = self._kernel.compiled
+        odd = [place for place in compiled.aligned if readable(tensors[place]).data_ptr() % ALIGNMENT]
+        copies = [x.clone() if place in odd else x for place, x in enumerate(tensors)]
+        self(samples, copies)
+        for place in odd:
+            if place >= compiled.inputs:
+                tensors[place].copy_(copies[place])
+
+    def totals(self) -> list[tuple[Tensor, ...]]:
+        """The results of each sum."""
+        compiled, width, found = self._kernel.compiled, self._kernel.sizes.channels, []
+        for term, total, parts in zip(compiled.formula.sums, compiled.totallers, self._parts, strict=True):
+            results: tuple[Tensor, ...]
+            if term.name == "moments":
+                results = (parts.new_empty((3, width), dtype=torch.float64),)
+            else:
+                results = parts.new_empty(width), parts.new_empty(width)
+            total(-(-width // _TOTAL_CHANNELS), 1, parts, *results, self._written, width)
+            found.append(results)
+        return found
+
+    def parts(self) -> tuple[Tensor, int, Tensor, Tensor]:
+        """In place of `totals`, the four constants of a PARTS term. Its kernel fills the last two with the totals."""
+        (parts,), width = self._parts, self._kernel.sizes.channels
+        return parts, self._written, parts.new_empty(width), parts.new_empty(width)

@@ -1,0 +1,109 @@
+"""Compiles a Triton function for a device, and launches it at the least cost to the host.
+
+`function[grid](...)` works out a signature from its arguments at every call, which takes longer than most of our
+kernels run, and compiles again for sizes that are 1 or multiples of 16. Here the signature is given once, and a launch
+goes straight to the compiled kernel's launcher, as Inductor's do.
+"""
+
+import hashlib
+import linecache
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.compiler import ASTSource
+
+from wholebatch._kernels import trust
+from wholebatch._kernels.fused import sums
+from wholebatch._kernels.fused.source import Source
+from wholebatch._kernels.fused.tiling import ALIGNMENT, THREADS
+from wholebatch._torch import cuda, dispatch
+from wholebatch._torch.storage import is_lazy_copy
+
+INTERPRETED = not isinstance(sums.total_moments, triton.JITFunction)  # TRITON_INTERPRET=1 runs kernels on CPU tensors
+
+Launch = Callable[..., None]  # takes the grid's two sizes, and then the kernel's arguments
+
+_PATIENCE = 4.0  # seconds of compiling, after which a silent program looks hung
+_seconds = 0.0
+_interpreting = threading.Lock()  # the interpreter keeps its state in globals
+
+
+def function_of(source: Source) -> Any:
+    """Triton reads a function's text through `inspect`, which finds it in `linecache` with no file to write."""
+    file = f"<wholebatch kernel {hashlib.sha256(source.text.encode()).hexdigest()[:16]}>"
+    linecache.cache[file] = len(source.text), None, source.text.splitlines(keepends=True), file
+    helpers = sums.read_moments, sums.end_moments, sums.end_gradient_sums, sums.add_gradient_parts
+    names = {"__name__": __name__, "tl": tl} | {helper.fn.__name__: helper for helper in helpers}
+    exec(compile(source.text, file, "exec"), names)
+    return triton.jit(names[source.name])
+
+
+def binary_of(
+    function: Any, signature: dict[str, str], constants: dict[str, Any], aligned: Sequence[int], target: Any
+) -> Any:
+    """Compiles it, or finds it in Triton's cache on disk. `constants` are the function's last arguments."""
+    hints = {(index,): [["tt.divisibility", ALIGNMENT]] for index in aligned}
+    source = ASTSource(function, signature | dict.fromkeys(constants, "constexpr"), constants, hints)
+    options = {"num_warps": THREADS // target.warp_size, "num_stages": 1, "enable_fp_fusion": False}
+    return triton.compile(source, target=target, options=options | {"sanitize_overflow": False})
+
+
+def launcher(
+    function: Any, signature: dict[str, str], device: torch.device, aligned: Sequence[int] = (), **constants: Any
+) -> Launch:
+    """`device` must be the current one now, and need not be at a launch."""
+    rest = tuple(constants.values())
+    if INTERPRETED:
+        return lambda x, y, *arguments: dispatch.under(None, interpret, function, (x, y), *arguments, *rest)
+    started = time.monotonic()
+    try:
+        target = triton.runtime.driver.active.get_current_target()  # which builds Triton's C module for the driver
+    except Exception as error:
+        raise trust.Unusable(error) from error
+    try:
+        binary = binary_of(function, signature, constants, aligned, target)
+        run = binary.run  # which loads it on the device
+    except OSError as error:  # from the cache's folder, or a missing tool
+        raise trust.Unusable(error) from error
+    _note_time(time.monotonic() - started)
+    index, current_device, raw_stream = device.index, cuda.current_device, cuda.raw_stream
+
+    def launch(x: int, y: int, *arguments: Any) -> None:
+        if current_device() != index:
+            with torch.cuda.device(index):
+                return launch(x, y, *arguments)
+        # The three that are None are for Triton's own profiler.
+        run(x, y, 1, raw_stream(index), binary.function, binary.packed_metadata, None, None, None, *arguments, *rest)
+
+    return launch
+
+
+def interpret(function: Any, grid: tuple[int, int], *arguments: Any) -> None:
+    with _interpreting:
+        function[grid](*arguments)
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """The launcher asks for a writable address, which would copy all that a lazy clone shares."""
+    return cuda.borrowed(tensor) if is_lazy_copy(tensor) else tensor
+
+
+def pointer(tensor: Tensor) -> Tensor | int:
+    """For a small tensor that is only read, and is kept alive. The launcher checks a tensor with the driver."""
+    return readable(tensor) if INTERPRETED else cuda.address_of(tensor)
+
+
+def _note_time(seconds: float) -> None:
+    global _seconds
+    if _seconds < _PATIENCE <= _seconds + seconds:
+        logging.getLogger("wholebatch").warning(
+            "wholebatch is compiling its GPU kernels. They are cached on disk, so later runs start sooner."
+        )
+    _seconds += seconds

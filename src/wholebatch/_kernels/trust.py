@@ -1,0 +1,113 @@
+"""Which Triton kernels may be used.
+
+A kernel is compiled on the user's machine, by a compiler and for a device that it may never have met. So before its
+first use it is held against plain PyTorch on that device. One that fails to build, or differs, gives way for the rest
+of the process, and its callers take the portable path.
+"""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+_Built = TypeVar("_Built")
+
+refusals = 0  # rises whenever a kernel is refused, so that what was decided before can be decided again
+unusable = False  # whether Triton can build nothing at all here
+
+_lock = threading.RLock()
+_verdicts: dict[tuple[Hashable, torch.device], Any] = {}
+_reported: set[bool] = set()  # of "it differs" and "it failed to build", those that the user has heard
+
+
+class Unusable(Exception):
+    """A failure that every other kernel would meet too."""
+
+
+class _Differs(Exception):
+    pass
+
+
+def trusted(
+    key: Hashable, device: torch.device, build: Callable[[], _Built], mismatches: Callable[[_Built], Tensor]
+) -> _Built | None:
+    """What `build` makes, once `mismatches` has counted none in its results. None if it has given way."""
+    global refusals
+    if (key, device) not in _verdicts:
+        with _lock:
+            if (key, device) not in _verdicts:
+                if unusable or _is_capturing(device):  # a capture forbids reading the count back
+                    refusals += not unusable
+                    return None
+                _decide(key, device, build, mismatches)
+    found: _Built | None = _verdicts[key, device]
+    return found
+
+
+def give_way(error: Exception) -> None:
+    """Warns once for each of the two causes, since one missing compiler or one bad driver fails many kernels."""
+    global refusals, unusable
+    refusals += 1
+    unusable = unusable or isinstance(error, Unusable)
+    differs = isinstance(error, _Differs)
+    if differs not in _reported:
+        _reported.add(differs)
+        reason = str(error).strip().rpartition("\n")[2].rstrip(".") or type(error).__name__
+        problem = "differs from PyTorch's operators" if differs else "could not be built"
+        warnings.warn(
+            f"wholebatch: a Triton kernel {problem} ({reason}). PyTorch's operators take its place, which is slower "
+            "and gives the same results. wholebatch.set_backend('portable') chooses them without this warning.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def _is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def _decide(key: Hashable, device: torch.device, build: Callable[[], Any], mismatches: Callable[[Any], Tensor]) -> None:
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+    def attempt() -> Any:
+        with _on(stream):
+            built = build()
+            if count := int(mismatches(built)):
+                raise _Differs(f"in {count} values, on {device}")
+            return built
+
+    # Dispatch and function modes, autocast, grad mode, tracers and the compiler's hook all belong to a thread. A new
+    # thread is free of every one, with nothing to put back.
+    try:
+        with ThreadPoolExecutor(1, "wholebatch-compile") as thread:
+            _verdicts[key, device] = thread.submit(attempt).result()
+    except torch.OutOfMemoryError:  # which says nothing of the kernel
+        raise
+    except Exception as error:
+        _verdicts[key, device] = None
+        give_way(error)
+
+
+@contextlib.contextmanager
+def _on(stream: torch.cuda.Stream | None) -> Iterator[None]:
+    """On the caller's stream, whose cached memory is at hand, and with leave to wait for it."""
+    if stream is None:
+        yield
+        return
+    torch.cuda.set_device(stream.device)
+    torch.cuda.set_stream(stream)
+    if forbidding := torch.cuda.get_sync_debug_mode():
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if forbidding:
+            torch.cuda.set_sync_debug_mode(forbidding)
