@@ -1,4 +1,4 @@
-"""Compiles the Triton kernels as real calls would, for a GPU that need not be here, and looks at the code.
+"""Compiles representative formulas and the other Triton kernels, for a GPU that need not be here, and reads the code.
 
 python tests/kernel/compile_triton.py sm_90
 """
@@ -7,64 +7,83 @@ import re
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from kernel.formulas import Builder
 from wholebatch._kernels import triton_passes as passes
+from wholebatch._kernels.formula import NUMBER, OPERATORS
+from wholebatch._kernels.fused import kernel, launch, source, tiling
 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
-TYPES = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.long: "i64"}
-LAST, FIRST = torch.channels_last, torch.contiguous_format
-# With whether the dense axis is a multiple of 128 bits.
+# With `planar`, and whether the dense axis is a multiple of 128 bits.
 CASES = [
-    ((64, 256, 56, 56), torch.bfloat16, LAST, True),
-    ((64, 256, 56, 56), torch.float16, FIRST, True),
-    ((8, 1024, 14, 14), torch.float32, FIRST, True),
-    ((512, 64, 256, 320), torch.float32, LAST, True),  # past 2³¹ values
-    ((512, 64, 256, 320), torch.bfloat16, FIRST, True),
-    ((64, 2048, 7, 7), torch.float16, FIRST, False),
-    ((1, 1, 1, 2), torch.float32, FIRST, False),  # sizes of 1 are compiled in as constants
-    ((2, 1, 1, 1), torch.bfloat16, LAST, False),
+    ((64, 256, 56, 56), torch.bfloat16, False, True),
+    ((64, 256, 56, 56), torch.float16, True, True),
+    ((512, 64, 256, 320), torch.float32, False, True),  # past 2³¹ values
+    ((512, 64, 256, 320), torch.bfloat16, True, True),
+    ((64, 2048, 7, 7), torch.float32, True, False),
+    ((64, 3, 32, 32), torch.float16, False, False),
 ]
+HOST = torch.device("cpu")
 
 
-def calls(shape, dtype, layout):
-    """Every launch that the passes make for such input, on tensors that hold no memory."""
-    found = []
-    passes._launch = lambda kernel, grid, *args, **named: found.append((kernel, args, named))
-    x = torch.empty(shape, dtype=dtype, device="meta", memory_format=layout)
-    row, counter = x.new_empty(shape[1], dtype=torch.float32), x.new_empty((), dtype=torch.long)
-    moments = passes.moments(x)
-    passes.normalise(x, moments, row, row, 1e-5, x, (0, 6))
-    passes.backward(x, x, moments, row, 1e-5)
-    if dtype is torch.float32:
-        passes.normalise(x, moments, None, None, 1e-5)
-        passes.input_gradient(x, x, moments, None, *passes.gradient_sums(x, x, moments, 1e-5), 1e-5)
-    passes.update(row.to(dtype), row.to(dtype), counter, None if layout is LAST else 0.1, moments)
-    return found
+def forward(dtype):
+    """The end of a residual block whose shortcut has a BatchNorm too, and the next layer's moments."""
+    b = Builder(device=HOST)
+    added = b.apply("add", dtype, self=b.apply("normalise", dtype), other=b.apply("normalise", dtype))
+    b.sum_moments(result := b.apply("relu", dtype, self=added))
+    return b.formula(result)
 
 
-def compiled(kernel, args, named, target):
-    """With the signature that Triton's launcher would work out."""
-    given = dict(zip(kernel.arg_names, args, strict=False)) | named
-    signature, constants, aligned = {}, {}, {}
-    for index, name in enumerate(kernel.arg_names):
-        value = given[name]
-        if isinstance(value, torch.Tensor):
-            signature[name] = f"*{TYPES[value.dtype]}"
-        elif isinstance(value, float):
-            signature[name] = "fp32"
-        elif kernel.params[index].is_constexpr or value in (None, 1):
-            signature[name], constants[name] = "constexpr", value
-        else:
-            signature[name] = "i32" if value < 2**31 else "i64"
-        if signature[name][0] == "*" or (signature[name][0] == "i" and value % 16 == 0):
-            aligned[index,] = [["tt.divisibility", 16]]
-    source = ASTSource(kernel, signature, constants, aligned)
-    return triton.compile(source, target=target, options={"num_warps": named.get("num_warps", 4)})
+def backward(dtype):
+    """Through a gate and a recomputed SiLU, to the gradient sums of two layers."""
+    b = Builder(device=HOST)
+    gated = b.apply("mul", dtype, self=b.apply("input_gradient", dtype), other=b.gate(dtype))
+    x, moments, eps = b.activation(dtype), b.moments(), b.given(NUMBER, 1e-5)
+    y = b.apply("normalise", dtype, x=x, moments=moments, eps=eps)
+    dy = b.apply("silu_backward", dtype, grad_output=gated, self=y)
+    b.sum_gradients(dy, x, moments=moments, eps=eps), b.sum_gradients(dy, b.activation(dtype))
+    return b.formula(dy)
+
+
+def chained(names, dtype):
+    b = Builder(device=HOST)
+    x = last = b.activation(dtype)
+    for name in names:
+        last = b.apply(name, dtype, lambda last=last: last, grad_output=x, other=x)
+    return b.formula(last)
+
+
+def formulas():
+    """Each with its shape, `planar`, and whether its loads must be wide."""
+    for shape, dtype, planar, wide in CASES:
+        for formula in (forward(dtype), backward(dtype)):
+            yield formula, shape, planar, wide
+    for shape, dtype, planar, wide in CASES[:2]:
+        yield passes._formula("backward", dtype, torch.float32, True, False), shape, planar, wide
+    elementwise = [name for name in OPERATORS if name not in ("normalise", "input_gradient")]
+    for index, dtype in enumerate((torch.float32, torch.bfloat16, torch.float16) * 2):
+        yield chained(elementwise[index::6], dtype), (2**32 + 1,), False, True
+
+
+def compiled(formula, shape, planar, target):
+    text = source.source_of(formula, tiling.tile_for(formula, tiling.sizes_of(formula, shape, planar)), False)
+    return launch.binary_of(launch.function_of(text), text.signature, {}, text.aligned, target)
+
+
+def others(target):
+    """The kernels that are not formulas, with the signatures that their callers give."""
+    launch.launcher = lambda function, signature, _, **known: launch.binary_of(function, signature, known, (), target)
+    yield from (kernel._totaller(name, HOST) for name in tiling.PART_ROWS)
+    yield from (passes._merger(dtype, HOST) for dtype in (torch.float32, torch.float64))
+    yield passes._updater(torch.float32, torch.float64, True, True, HOST)
+    yield passes._updater(torch.bfloat16, torch.float32, False, False, HOST)
 
 
 def inspected(binary):
@@ -81,15 +100,23 @@ def inspected(binary):
     return registers, spills, re.search(r"(global|buffer)_load_dwordx4", code), re.search(r"_atomic_", code)
 
 
+def is_contracted(target):
+    """Whether a product and a sum that are separate terms become one instruction, which rounds once."""
+    binary = compiled(chained(["mul", "add"], torch.float32), (4096,), False, target)
+    return re.search(r"FFMA|v_(pk_)?(fma|mad|mac)c?_f32", binary.asm["sass" if "ptx" in binary.asm else "amdgcn"])
+
+
 def main(name):
-    faults = 0
-    for shape, dtype, layout, aligned in CASES:
-        for kernel, args, named in calls(shape, dtype, layout):
-            registers, spills, wide, atomic = inspected(compiled(kernel, args, named, GPUTarget(*TARGETS[name])))
-            notes = ["SPILLS"] * bool(spills) + ["ATOMIC"] * bool(atomic)
-            notes += ["NARROW LOADS"] * (aligned and "ROWS" in named and not wide)
-            faults += len(notes)
-            print(shape, dtype, layout, kernel.fn.__name__, f"{registers} registers", *notes)
+    target, faults = GPUTarget(*TARGETS[name]), 0
+    binaries = [(compiled(formula, shape, planar, target), shape, wide) for formula, shape, planar, wide in formulas()]
+    for binary, shape, must_be_wide in binaries + [(binary, "", False) for binary in others(target)]:
+        registers, spills, wide, atomic = inspected(binary)
+        notes = ["SPILLS"] * bool(spills) + ["ATOMIC"] * bool(atomic) + ["NARROW LOADS"] * (must_be_wide and not wide)
+        faults += len(notes)
+        print(binary.name, shape, f"{registers} registers", *notes)
+    if is_contracted(target):
+        print("CONTRACTED")
+        faults += 1
     return faults
 
 

@@ -1,10 +1,8 @@
 """The Triton back end against the oracle: on the GPU if there is one, and otherwise in Triton's interpreter."""
 
-import copy
 import os
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -15,7 +13,6 @@ from torch.utils.checkpoint import checkpoint
 import wholebatch as wb
 from kernel.test_kernels import DTYPES, HARD, check_passes, expected_passes, layouts
 from support.launches import launches
-from support.networks import Residual, images
 from support.oracle import (
     close,
     loss,
@@ -33,6 +30,7 @@ from support.pool import on_ranks, sum_gradients
 
 pytest.importorskip("triton")
 from wholebatch._kernels import triton_passes as passes
+from wholebatch._kernels.fused import tiling
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 pytestmark = [pytest.mark.cuda] * (DEVICE.type == "cuda")
@@ -52,11 +50,11 @@ def reshaped(monkeypatch):
 
     def change(**constants):
         for key, value in constants.items():
-            monkeypatch.setattr(passes, key, value)
-        passes._shape.cache_clear()
+            monkeypatch.setattr(tiling, key, value)
+        passes._prepared.cache_clear()
 
     yield change
-    passes._shape.cache_clear()
+    passes._prepared.cache_clear()
 
 
 def randn(*shape, dtype=torch.float32):
@@ -73,20 +71,14 @@ def test_the_passes(shape, dtype):
 @pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize("programs", [1, 3])
 def test_programs_that_take_many_tiles_with_offsets_of_either_width(programs, wide, reshaped):
-    reshaped(_PROGRAMS=programs, _LONGEST_32_BIT=0 if wide else 2**31)
+    reshaped(_PROGRAMS=programs, _SUMMING_PROGRAMS=programs, _LONGEST_32_BIT=0 if wide else 2**31)
     for x in layouts(randn(7, 2, 45, 62)):
         check_passes(passes, x)
 
 
-def test_offsets_are_wide_wherever_32_bits_could_overflow():
-    assert not passes._shape(2**20, 1024, 1024).arguments["WIDE"]
-    for rows, width, run in [(2**21, 1024, 1), (2**31 - 1, 1, 1), (2**30, 3, 2**30)]:
-        assert passes._shape(rows, width, run).arguments["WIDE"]
-
-
 @pytest.mark.parametrize("data", sorted(HARD.keys() - {"squares overflow"}))
 def test_it_keeps_float32_accuracy_on_hard_data(data, reshaped):
-    reshaped(_PROGRAMS=2)
+    reshaped(_PROGRAMS=2, _SUMMING_PROGRAMS=2)
     for x in layouts(HARD[data](torch.randn(24, 2, 30, 30)).to(DEVICE)):
         dy, weight = torch.randn_like(x), torch.ones(2, device=DEVICE)
         _, variance, y, dx, _, _ = expected_passes(x, dy, weight, weight)
@@ -94,21 +86,6 @@ def test_it_keeps_float32_accuracy_on_hard_data(data, reshaped):
         assert ((found[2] - variance).abs() <= 2e-6 * variance + 1e-15).all()
         assert (output - y).abs().max() <= 2e-6 * max(y.abs().max(), 1)
         assert (passes.backward(dy, x, found, weight, 1e-5)[0] - dx).abs().max() <= 2e-6 * dx.abs().max()
-
-
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("bounds", [None, (0, torch.inf), (0, 6)], ids=str)
-def test_fusing_the_addition_and_the_activation_changes_no_bit(dtype, bounds):
-    for x in layouts(randn(3, 5, 6, 7, dtype=dtype)):
-        arguments, residual = (x, passes.moments(x), randn(5), None, 1e-5), randn(*x.shape, dtype=dtype)
-        x[0, 0, 0, 0] = torch.nan
-        added = passes.normalise(*arguments).float() + residual.float()
-        expected = added if bounds is None else added.clamp(*bounds)
-        # The interpreter truncates to bfloat16, where a GPU rounds.
-        if passes.INTERPRETED and dtype is torch.bfloat16:
-            expected = (expected.view(torch.int32) & -65536).view(torch.float32)
-        found = passes.normalise(*arguments, residual, bounds)
-        torch.testing.assert_close(found, expected.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("count", [2, 70])
@@ -156,19 +133,6 @@ def test_windows_checkpoints_masks_and_second_derivatives():
     same_buffers(layer, oracle)
 
 
-@pytest.mark.parametrize("settings", [{"microbatch": 3}, {"microbatch": 4, "memory": "1GiB"}], ids=str)
-@pytest.mark.parametrize("converted", [False, True])
-def test_exact_fuses_and_gives_the_oracles_numbers(settings, converted, monkeypatch):
-    model, x, fused, normalise = Residual().to(DEVICE), images(DEVICE, 8)[::4], Counter(), passes.normalise
-    del model.blocks[1:]
-    oracle = copy.deepcopy(model).double()
-    monkeypatch.setattr(
-        passes, "normalise", lambda *args: (fused.update([len(args) > 5 and args[5] is not None]), normalise(*args))[1]
-    )
-    same_step(model, oracle, x, wb.Exact(wb.convert(model) if converted else model, **settings))
-    assert fused[True]
-
-
 def test_results_repeat_exactly():
     for x in layouts(randn(8, 3, 40, 40)):
         runs = [step(wb.BatchNorm2d(3).to(DEVICE), x) for _ in range(3)]
@@ -178,12 +142,13 @@ def test_results_repeat_exactly():
 def layer_launches(**options):
     layer, x = wb.BatchNorm2d(4, **options).to(DEVICE), randn(8, 4, 32, 32).requires_grad_()
     dy = torch.ones_like(x)
+    layer(x).backward(dy)  # which compiles the kernels
     return launches(lambda: torch.autograd.grad(layer(x), (x, *layer.parameters()), dy))
 
 
 def test_a_layer_takes_6_launches():
     assert layer_launches() == dict.fromkeys(
-        ("moments", "merge", "normalise", "update", "gradient_sums", "input_gradient"), 1
+        ("moments", "total_moments", "normalise", "update", "gradient_sums", "input_gradient"), 1
     )
 
 

@@ -1,6 +1,7 @@
 """Counts what would be launched on a GPU, on any device: ATen operators, collectives and Triton kernels."""
 
 import contextlib
+import gc
 import sys
 from collections import Counter
 from unittest import mock
@@ -14,19 +15,33 @@ from support.oracle import VIEWS
 _FREE = VIEWS | {"empty", "empty_like", "new_empty", "empty_strided", "as_strided", "contiguous", "expand"}
 
 
+@contextlib.contextmanager
+def _triton_named():
+    """Puts each Triton launch in the profile. The checks before a first use are on a thread that it does not see."""
+    module = sys.modules.get("wholebatch._kernels.fused.launch")
+    if module is None:
+        yield
+        return
+    if module.INTERPRETED:
+        owner, method, name_of = module, "interpret", lambda function, *_: function.fn.__name__
+    else:
+        owner, method = module.triton.runtime.driver.active.launcher_cls, "__call__"
+        binaries = [x for x in gc.get_objects() if type(x) is module.triton.compiler.CompiledKernel]
+        names = {binary.function: binary.name for binary in binaries}
+        name_of = lambda *args: names.get(args[5], "compiled meanwhile")  # noqa: E731
+    launch = getattr(owner, method)
+
+    def named(*args):
+        with record_function(f"triton::{name_of(*args)}"):
+            launch(*args)
+
+    with mock.patch.object(owner, method, named):
+        yield
+
+
 def launches(run):
     """By name. It leaves out what gloo's threads do, and what Triton's interpreter does to run a kernel."""
-    passes = sys.modules.get("wholebatch._kernels.triton_passes") or mock.Mock()
-    launch = passes._launch
-
-    def named(kernel, *args, **kwargs):
-        with record_function(f"triton::{kernel.fn.__name__}"):
-            launch(kernel, *args, **kwargs)
-
-    with (
-        mock.patch.object(passes, "_launch", named),
-        profile(activities=[ProfilerActivity.CPU], acc_events=True) as recording,
-    ):
+    with _triton_named(), profile(activities=[ProfilerActivity.CPU], acc_events=True) as recording:
         run()
     events, found = recording.events(), Counter()
     elsewhere = {event.thread for event in events if event.name.startswith("gloo:")}

@@ -1,4 +1,4 @@
-"""The passes as formulas, and the merge and the update, on Triton. Each falls back alone if its kernel has given way."""
+"""The passes as formulas, the merge and the update, on Triton. Each falls back alone if its kernel has given way."""
 
 import functools
 from typing import Any

@@ -68,7 +68,7 @@ def mismatches(compiled: Compiled) -> Tensor:
     counts += [differing(*pair, tolerance) for pair in pairs]
     for term, found, expected in zip(formula.sums, run.totals(), sums, strict=True):
         if term.name == "moments":
-            counts += [differing(*rows, tolerance) for rows in zip(found[0], expected[0], strict=True)]
+            counts += map(differing, found[0], expected[0], (0, tolerance, tolerance))
         else:  # whose terms cancel, though their errors need not
             counts.append(differing(torch.stack(found), torch.stack(expected), tolerance, 4 * sizes.positions))
     return torch.stack(counts).sum()

@@ -39,7 +39,7 @@ def function_of(source: Source) -> Any:
     """Triton reads a function's text through `inspect`, which finds it in `linecache` with no file to write."""
     file = f"<wholebatch kernel {hashlib.sha256(source.text.encode()).hexdigest()[:16]}>"
     linecache.cache[file] = len(source.text), None, source.text.splitlines(keepends=True), file
-    helpers = sums.read_moments, sums.end_moments, sums.end_gradient_sums, sums.add_gradient_parts
+    helpers = sums.spread, sums.read_moments, sums.end_moments, sums.end_gradient_sums, sums.add_gradient_parts
     names = {"__name__": __name__, "tl": tl} | {helper.fn.__name__: helper for helper in helpers}
     exec(compile(source.text, file, "exec"), names)
     return triton.jit(names[source.name])
@@ -86,7 +86,9 @@ def launcher(
 
 
 def interpret(function: Any, grid: tuple[int, int], *arguments: Any) -> None:
-    with _interpreting:
+    import numpy  # which only the interpreter needs
+
+    with _interpreting, numpy.errstate(all="ignore"):  # it would warn of every NaN, even in lanes that are masked
         function[grid](*arguments)
 
 

@@ -4,10 +4,10 @@ What does not change from tile to tile comes before the loop, and a sum's end af
 with its moments is:
 
     def mul_relu_moments(in0, out0, in1, parts0, M, C, S, written):
-        v1 = tl.load(in1 + channels, inside)
+        v1_spread = spread(tl.load(in1 + channels, inside), 0)
         for start in range(first, M, step):
             v0 = tl.load(in0 + offsets, exists)
-            v2 = v0 * v1
+            v2 = v0 * v1_spread
             v3 = tl.maximum(v2, 0.0)
             tl.store(out0 + offsets, v3, exists)
             ...                                     # Welford's update of each place in the tile, by v3
@@ -23,7 +23,7 @@ import torch
 
 from wholebatch._kernels.formula import ACTIVATION, CHANNEL, GATE, MOMENTS, NUMBER, OPERATORS, PARTS, Formula, Term
 from wholebatch._kernels.fused.operators import EXPRESSIONS, TYPES, narrowed, widened
-from wholebatch._kernels.fused.tiling import FLAT, PART_ROWS, PLANAR, Tile
+from wholebatch._kernels.fused.tiling import FLAT, PART_ROWS, PLANAR, THREADS, Tile
 
 
 class Source(NamedTuple):
@@ -71,7 +71,10 @@ def _indented(lines: list[str]) -> list[str]:
 
 
 class _Writer:
-    """Term `i` is the float32 variable `vi`, and `vi_own` is the same in its own dtype."""
+    """Term `i` is the float32 variable `vi`, and `vi_own` is the same in its own dtype.
+
+    A term is a whole tile, one value for each channel, or a single number, as the largest of its inputs is.
+    """
 
     def __init__(self, formula: Formula, tile: Tile, interpreted: bool) -> None:
         self.terms, self.tile, self.interpreted = formula.terms, tile, interpreted
@@ -81,13 +84,18 @@ class _Writer:
         self.loop: list[str] = []
         self.after: list[str] = []
         self.varying: set[int | None] = set()
-        self.moments: set[str] = set()
+        self.per_channel: set[int | None] = set()
         for index, term in enumerate(formula.terms):
-            if term.name in (ACTIVATION, GATE) or self.varying.intersection(term.inputs):
+            if term.name in (ACTIVATION, GATE, "normalise", "input_gradient") or self.varying.intersection(term.inputs):
                 self.varying.add(index)
+            elif term.name in (CHANNEL, MOMENTS) or self.per_channel.intersection(term.inputs):
+                self.per_channel.add(index)
             self._operator(index, term) if term.inputs else self._given(index, term)
         for place, index in enumerate(formula.stored):
-            self.loop.append(f"tl.store(out{place} + offsets, v{index}_own, exists)")
+            value = f"v{index}_own"
+            if index not in self.varying:
+                value = narrowed(self._in_loop(index), self.terms[index].dtype, interpreted)
+            self.loop.append(f"tl.store(out{place} + offsets, {value}, exists)")
         for index, term in enumerate(formula.sums):
             at = f"parts{index} + part * {PART_ROWS[term.name]} * C + channels, C, inside, part < written"
             (self._sum_moments if term.name == "moments" else self._sum_gradients)(f"s{index}", term, at)
@@ -117,14 +125,15 @@ class _Writer:
             f"M, C, S = M{cast} * {m}, C{cast} * {c}, S{cast} * {s}",
             f"part = tl.program_id(1){cast}",
             f"first, step = part * {tile.rows}, tl.num_programs(1){cast} * {tile.rows}",
-            f"channels = tl.program_id(0){cast} * {tile.channels} + tl.arange(0, {tile.channels}){across}",
+            f"channels = tl.program_id(0){cast} * {tile.channels} + tl.arange(0, {tile.channels})",
+            f"columns = channels{across}",
             f"lanes, inside = tl.arange(0, {tile.rows}){along}, channels < C",
             f"zeros, tiles = tl.full({shape}, 0.0, tl.float32), tl.full((), 0, tl.int32)",
             *self.before,
             "for start in range(first, M, step):",
             "    rows = start + lanes",
-            "    offsets = " + ("rows // S * C * S + rows % S + channels * S" if planar else "rows * C + channels"),
-            "    exists = (rows < M) & inside",
+            "    offsets = " + ("rows // S * C * S + rows % S + columns * S" if planar else "rows * C + columns"),
+            "    exists = (rows < M) & (columns < C)",
             "    tiles += 1",
             *_indented(self.loop),
             *self.after,
@@ -133,11 +142,23 @@ class _Writer:
     def _lines_of(self, index: int) -> list[str]:
         return self.loop if index in self.varying else self.before
 
+    def _once(self, line: str) -> None:
+        if line not in self.before:
+            self.before.append(line)
+
+    def _spread(self, value: str) -> str:
+        """A per-channel variable, in the shape that meets a tile."""
+        self._once(f"{value}_spread = spread({value}, {self.axis})")
+        return f"{value}_spread"
+
+    def _in_loop(self, index: int | None) -> str:
+        return self._spread(f"v{index}") if index in self.per_channel else f"v{index}"
+
     def _given(self, index: int, term: Term) -> None:
         value, given, lines = f"v{index}", f"in{index}", self._lines_of(index)
         loads = {
             ACTIVATION: f"{given} + offsets, exists",
-            GATE: f"{given} + rows // S * {given}_n + channels * {given}_c, exists",
+            GATE: f"{given} + rows // S * {given}_n + columns * {given}_c, exists",
             CHANNEL: f"{given} + channels, inside",
         }
         if term.name in loads:
@@ -146,7 +167,7 @@ class _Writer:
         elif term.name == NUMBER:
             lines.append(f"{value} = tl.cast({given}, tl.float32)")
         elif term.name == PARTS:
-            added = f"add_gradient_parts({given}, {given}_k, lanes, channels, C, {self.axis})"
+            added = f"add_gradient_parts({given}, {given}_k, channels, C, {4 * THREADS // self.tile.channels})"
             lines.append(f"{value}_sum_dy, {value}_sum_dy_xhat = {added}")
             for row in ("sum_dy", "sum_dy_xhat"):
                 lines.append(f"tl.store({given}_{row} + channels, {value}_{row}, inside & (part == 0))")
@@ -158,7 +179,8 @@ class _Writer:
         elif term.name == "input_gradient":
             result = self._input_gradient(value, *term.inputs)
         else:
-            names = dict(zip(OPERATORS[term.name].split(), (f"v{i}" for i in term.inputs), strict=True))
+            inputs = [self._in_loop(i) if index in self.varying else f"v{i}" for i in term.inputs]
+            names = dict(zip(OPERATORS[term.name].split(), inputs, strict=True))
             if term.name == "threshold_backward":  # the one operator whose number ATen rounds to the tensor's dtype
                 self._round(lines, f"{value}_edge", names["threshold"], self.terms[term.inputs[1] or 0].dtype)
                 names["threshold"] = f"{value}_edge"
@@ -174,11 +196,7 @@ class _Writer:
     def _read(self, moments: int | None, eps: int | None) -> str:
         """The prefix of the variables that hold those moments."""
         m = f"m{moments}_{eps}"
-        if m not in self.moments:
-            self.moments.add(m)
-            self.before.append(
-                f"{m}_each, {m}_mean, {m}_rest, {m}_invstd = read_moments(in{moments}, channels, C, v{eps})"
-            )
+        self._once(f"{m}_each, {m}_mean, {m}_rest, {m}_invstd = read_moments(in{moments}, channels, C, v{eps})")
         return m
 
     def _normalise(self, value: str, *inputs: int | None) -> str:
@@ -188,7 +206,8 @@ class _Writer:
             f"{value}_scale = {m}_invstd" + (f" * v{weight}" if weight is not None else ""),
             f"{value}_offset = {'0.0' if bias is None else f'v{bias}'} - {m}_rest * {value}_scale",
         ]
-        return f"tl.fma(v{x} - {m}_mean, {value}_scale, {value}_offset)"
+        mean, scale, offset = map(self._spread, (f"{m}_mean", f"{value}_scale", f"{value}_offset"))
+        return f"tl.fma({self._in_loop(x)} - {mean}, {scale}, {offset})"
 
     def _input_gradient(self, value: str, *inputs: int | None) -> str:
         dy, x, moments, eps, weight, sum_dy, sum_dy_xhat = inputs
@@ -201,11 +220,14 @@ class _Writer:
             f"{value}_slope = {products} * {m}_each * {m}_invstd",
             f"{value}_offset = {plain} * {m}_each - {m}_rest * {value}_slope",
         ]
-        return f"(v{dy} - tl.fma(v{x} - {m}_mean, {value}_slope, {value}_offset)) * {value}_gain"
+        mean, slope, offset, gain = map(
+            self._spread, (f"{m}_mean", f"{value}_slope", f"{value}_offset", f"{value}_gain")
+        )
+        return f"({self._in_loop(dy)} - tl.fma({self._in_loop(x)} - {mean}, {slope}, {offset})) * {gain}"
 
     def _sum_moments(self, s: str, term: Term, at: str) -> None:
         """Each place in the tile runs Welford's update on its values less its first, so a huge mean costs no digits."""
-        x, rows = f"v{term.inputs[0]}", self.tile.rows
+        x, rows = self._in_loop(term.inputs[0]), self.tile.rows
         self.before.append(f"{s}_shifts, {s}_means, {s}_squares = zeros, zeros, zeros")
         self.loop += [
             f"{s}_shifts = tl.where(exists & (tiles == 1), {x}, {s}_shifts)",
@@ -223,10 +245,11 @@ class _Writer:
     def _sum_gradients(self, s: str, term: Term, at: str) -> None:
         dy, x, moments, eps = term.inputs
         m = self._read(moments, eps)
+        centred = f"{self._in_loop(x)} - {self._spread(f'{m}_mean')}"
         self.before.append(f"{s}_plain, {s}_products = zeros, zeros")
         self.loop += [
-            f"{s}_dy = tl.where(exists, v{dy}, 0.0)",
+            f"{s}_dy = tl.where(exists, {self._in_loop(dy)}, 0.0)",
             f"{s}_plain += {s}_dy",
-            f"{s}_products = tl.fma({s}_dy, tl.where(exists, v{x} - {m}_mean, 0.0), {s}_products)",
+            f"{s}_products = tl.fma({s}_dy, tl.where(exists, {centred}, 0.0), {s}_products)",
         ]
         self.after.append(f"end_gradient_sums({at}, {s}_plain, {s}_products, {m}_rest, {m}_invstd, {self.axis})")

@@ -1,7 +1,7 @@
 """The Triton code for what is per channel: reading moments, ending a program's part of a sum, and adding up the parts.
 
-Parts are (K, rows, C) in float32, since consumer GPUs are 64 times slower in float64 and every program has one to write.
-Each program merges with its own part from earlier micro-batches, and the parts are added in a fixed order. So nothing is
+Parts are (K, rows, C) in float32, since consumer GPUs are 64 times slower in float64 and every program writes one. Each
+program merges with its own part from earlier micro-batches, and the parts are added in a fixed order. So nothing is
 atomic, nothing starts at zero, and every run gives the same bits.
 
 A part of the moments has four rows: the count, as an int32; a value near the mean; the mean less that; and the centred
@@ -10,6 +10,22 @@ sum of squares. A part of the gradient sums has two: Σdy and Σdy·x̂. A tile'
 
 import triton
 import triton.language as tl
+
+
+@triton.jit
+def _pinned(values: tl.tensor) -> tl.tensor:
+    """The same values, behind an operation that the compiler will not move work across.
+
+    A thread meets eight channels of a tile. Left alone, Triton has it load and compute the per-channel values of all
+    eight, rather than of one and then pass them round the warp.
+    """
+    return tl.gather(values, tl.arange(0, values.shape[0]), 0)
+
+
+@triton.jit
+def spread(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """Per-channel values, shaped to meet a tile."""
+    return tl.expand_dims(_pinned(values), AXIS)
 
 
 @triton.jit
@@ -39,11 +55,12 @@ def end_moments(
     """Each place in the tile has seen `counts` values, with the mean `shifts + means`. They come to `count`."""
     new = count.to(tl.float32)
     each = tl.div_rn(1.0, new)
-    guess = tl.sum(counts * each * (shifts + means), AXIS, keep_dims=True)
-    apart = shifts - guess + means
-    drift = tl.sum(counts * apart, AXIS, keep_dims=True) * each  # the rounding error of `guess`
-    apart -= drift
-    deviations = tl.sum(squares + counts * apart * apart, AXIS, keep_dims=True)
+    guess = tl.sum(counts * each * (shifts + means), AXIS)
+    apart = shifts - tl.expand_dims(guess, AXIS) + means
+    drift = tl.sum(counts * apart, AXIS) * each  # the rounding error of `guess`
+    apart -= tl.expand_dims(drift, AXIS)
+    deviations = _pinned(tl.sum(squares + counts * apart * apart, AXIS))
+    guess, drift = _pinned(guess), _pinned(drift)
 
     had = inside & goes_on
     old = tl.load(at, had, 0.0).to(tl.int32, bitcast=True)
@@ -70,8 +87,8 @@ def end_gradient_sums(
     AXIS: tl.constexpr,
 ) -> None:
     """`products` were taken about the larger of the mean's two float32s, and `rest` is the other."""
-    sum_dy = tl.sum(plain, AXIS, keep_dims=True)
-    sum_dy_xhat = (tl.sum(products, AXIS, keep_dims=True) - rest * sum_dy) * invstd
+    sum_dy = _pinned(tl.sum(plain, AXIS))
+    sum_dy_xhat = (_pinned(tl.sum(products, AXIS)) - rest * sum_dy) * invstd
     sum_dy += tl.load(at, inside & goes_on, 0.0)
     sum_dy_xhat += tl.load(at + C, inside & goes_on, 0.0)
     tl.debug_barrier()  # every thread has read the part
@@ -81,16 +98,17 @@ def end_gradient_sums(
 
 @triton.jit
 def add_gradient_parts(
-    parts: tl.tensor, K: tl.tensor, lanes: tl.tensor, channels: tl.tensor, C: tl.tensor, AXIS: tl.constexpr
+    parts: tl.tensor, K: tl.tensor, channels: tl.tensor, C: tl.tensor, LANES: tl.constexpr
 ) -> tl.tensor:
-    """Σdy and Σdy·x̂. `lanes` counts along AXIS, and `channels` along the other axis."""
-    plain = ((lanes + channels) * 0).to(tl.float32)
+    """Σdy and Σdy·x̂, from LANES parts at a time."""
+    lanes, columns = tl.arange(0, LANES)[:, None], channels[None, :]
+    plain = tl.zeros((LANES, channels.shape[0]), tl.float32)
     products = plain
-    for start in range(0, K, lanes.shape[AXIS]):
-        at, exists = parts + (start + lanes) * 2 * C + channels, (start + lanes < K) & (channels < C)
+    for start in range(0, K, LANES):
+        at, exists = parts + (start + lanes) * 2 * C + columns, (start + lanes < K) & (columns < C)
         plain += tl.load(at, exists, 0.0)
         products += tl.load(at + C, exists, 0.0)
-    return tl.sum(plain, AXIS, keep_dims=True), tl.sum(products, AXIS, keep_dims=True)
+    return tl.sum(plain, 0), tl.sum(products, 0)
 
 
 @triton.jit
@@ -103,8 +121,8 @@ def total_gradient_sums(
     LANES: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    channels = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-    plain, products = add_gradient_parts(parts, K, tl.arange(0, LANES)[:, None], channels, C, 0)
+    channels = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
+    plain, products = add_gradient_parts(parts, K, channels, C, LANES)
     tl.store(sum_dy + channels, plain, channels < C)
     tl.store(sum_dy_xhat + channels, products, channels < C)
 

@@ -56,10 +56,9 @@ def tile_for(formula: Formula, sizes: Sizes, aligned: bool = True) -> Tile:
         return Tile(FLAT, THREADS * (8 if aligned else 4), 1, vector, True)
     if (sizes.positions if sizes.layout == PLANAR else sizes.channels) % vector:
         vector = 1
-    if sizes.layout == PLANAR:
-        channels = 4 if vector > 1 else 8
-    else:  # 32 channels of 16 bits fill the 64 bytes that memory delivers at once
-        channels = 32 if sizes.channels > 8 or vector > 1 else 8
+    channels = 4 if vector > 1 else 8
+    if sizes.layout == LAST and (sizes.channels > 8 or vector > 1):
+        channels = 32  # which in 16 bits fill the 64 bytes that memory delivers at once
     long = sizes.samples * sizes.channels * sizes.positions > _LONGEST_32_BIT
     return Tile(sizes.layout, THREADS * (8 if vector > 1 else 4) // channels, channels, vector, long)
 

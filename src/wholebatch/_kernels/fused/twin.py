@@ -13,7 +13,7 @@ _aten = torch.ops.aten
 
 
 def _standardised(x: Tensor, moments: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    """x̂, 1/σ and the count."""
+    """x̂, one over the deviation, and the count."""
     count, mean, variance = (per_channel(row, x) for row in moments.float())
     invstd = (variance * (1 - 1 / count) + eps).rsqrt()
     return (x - mean) * invstd, invstd, count
