@@ -17,6 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from kernel.formulas import Builder
 from wholebatch._kernels import triton_passes as passes
+from wholebatch._kernels import triton_statistics
 from wholebatch._kernels.formula import NUMBER, OPERATORS
 from wholebatch._kernels.fused import kernel, launch, source, tiling
 
@@ -81,9 +82,9 @@ def others(target):
     """The kernels that are not formulas, with the signatures that their callers give."""
     launch.launcher = lambda function, signature, _, **known: launch.binary_of(function, signature, known, (), target)
     yield from (kernel._totaller(name, HOST) for name in tiling.PART_ROWS)
-    yield from (passes._merger(dtype, HOST) for dtype in (torch.float32, torch.float64))
-    yield passes._updater(torch.float32, torch.float64, True, True, HOST)
-    yield passes._updater(torch.bfloat16, torch.float32, False, False, HOST)
+    yield from (triton_statistics._merger(dtype, HOST) for dtype in (torch.float32, torch.float64))
+    yield triton_statistics._updater(torch.float32, torch.float64, True, HOST)
+    yield triton_statistics._updater(torch.bfloat16, torch.float32, False, HOST)
 
 
 def inspected(binary):

@@ -48,7 +48,7 @@ class Builder:
         return self.given(MOMENTS, values.to(self.device))
 
     def inputs(self, arguments, tensor, known):
-        """A term for each argument: the one in `known`, or else a new one. `tensor` makes those that are activations."""
+        """A term for each argument: the one in `known`, or a new one. `tensor` makes those that are activations."""
         makers = {"moments": self.moments} | dict.fromkeys(("weight", "bias", "sum_dy", "sum_dy_xhat"), self.channel)
         makers |= {name: lambda value=value: self.given(NUMBER, value) for name, value in NUMBERS.items()}
         names = [name.strip("[]") for name in arguments.split()]

@@ -30,6 +30,7 @@ from support.pool import on_ranks, sum_gradients
 
 pytest.importorskip("triton")
 from wholebatch._kernels import triton_passes as passes
+from wholebatch._kernels import triton_statistics
 from wholebatch._kernels.fused import tiling
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -96,15 +97,22 @@ def test_the_merge_of_pieces_that_may_be_empty(count):
         for x in pieces
     ]
     everything = torch.cat(pieces)
-    close(passes.merge(torch.stack(rows).transpose(0, 1))[1:], torch.stack([everything.mean(0), everything.var(0)]))
+    close(
+        triton_statistics.merge(torch.stack(rows).transpose(0, 1))[1:],
+        torch.stack([everything.mean(0), everything.var(0)]),
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("options", [{}, {"momentum": None}, {"momentum": 1.0}, {"affine": False}], ids=str)
 def test_the_layer(options, dtype):
-    for x in layouts(randn(4, 600, 2, 3, dtype=dtype)):
-        layer, oracle = pair(nn.BatchNorm2d(600, **options), dtype, DEVICE)
+    for x in layouts(randn(4, 10, 2, 3, dtype=dtype)):
+        layer, oracle = pair(nn.BatchNorm2d(10, **options), dtype, DEVICE)
         same_step(layer, oracle, x), same_step(layer, oracle, x * 2)
+
+
+def test_a_layer_wider_than_the_updates_block():
+    same_step(*pair(nn.BatchNorm1d(600, momentum=None), torch.float32, DEVICE), randn(4, 600))
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, 1e30])
@@ -131,6 +139,26 @@ def test_windows_checkpoints_masks_and_second_derivatives():
     with wb.masked(layer, (torch.arange(5, device=DEVICE) < 3).view(5, 1, 1).expand(5, 4, 4)):
         close(step(layer, torch.cat(pieces))[1][:3], step(oracle, pieces[0].double())[1])
     same_buffers(layer, oracle)
+
+
+def test_a_repeated_call_follows_its_tensors_and_settings():
+    layer, oracle = pair(nn.BatchNorm2d(8), torch.float32, DEVICE)
+    x = randn(4, 8, 4, 4)
+    same_step(layer, oracle, x)
+    call = layer._wholebatch.last_call
+    layer.momentum = oracle.momentum = None
+    same_step(layer, oracle, x + 1)
+    assert layer._wholebatch.last_call is call is not None
+    for each in (layer, oracle):
+        each.weight.data, each.running_var = each.weight.data * 2, each.running_var + 1
+    for other in (x, x[:3], *layouts(x), x.half()):
+        same_step(layer, oracle, other), layer.zero_grad(), oracle.zero_grad()
+    for backend in ("auto", "triton"):
+        wb.set_backend(backend)
+        close(layer(x), oracle(x.double()))
+    layer.weight.untyped_storage().resize_(0)
+    with pytest.raises(wb.WholebatchError, match="allocated"):
+        layer(x)
 
 
 def test_results_repeat_exactly():

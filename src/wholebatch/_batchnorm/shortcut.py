@@ -1,8 +1,8 @@
-"""The commonest training forward in as little Python as can be: a plain layer on the CPU, with nothing watching.
+"""The commonest training forward in as little Python as can be: a plain layer on our kernels, with nothing watching.
 
 Each pass over a large tensor leaves Python's own code and objects out of the cache, so the general path's checks cost a
-third of a millisecond, even beside passes that take only one or two. Here they are made once for each kind of call, and
-PyTorch's guards then see in one step that a call is of that kind.
+third of a millisecond, even beside passes that take only one or two. On a GPU they can outlast the passes. Here they
+are made once for each kind of call, and PyTorch's guards then see in one step that a call is of that kind.
 """
 
 from __future__ import annotations
@@ -20,18 +20,21 @@ from wholebatch._torch import internals
 
 def forward(layer: Any, x: Tensor) -> Tensor | None:
     """None, with nothing done, if the call needs the general path."""
-    if torch.compiler.is_compiling() or type(x) is not Tensor or not x.is_cpu or not internals.is_plain_eager():
+    if torch.compiler.is_compiling() or type(x) is not Tensor or not internals.is_plain_eager():
         return None
     tracker, eps = layer._wholebatch, layer.eps
     settings, pending = tracker.settings, tracker.pending
     if tracker.masking or settings.sync != "off" or settings.chunks != 1 or eps <= 0:
         return None
-    if backends.get_backend() != "native":
+    triton = backends.triton_for(x.device)
+    if triton is None and not (x.is_cpu and backends.get_backend() == "native"):
         return None
     tensors = x, layer.weight, layer.bias, layer.running_mean, layer.running_var, layer.num_batches_tracked
-    call = tracker.last_call = checked(tensors, tracker.last_call)
+    call = tracker.last_call = (checked if triton is None else triton.checked)(tensors, tracker.last_call)
     in_window = pending.in_window()
     if call is None or not layer.track_running_stats or (in_window and not pending.pools_for(tensors[3])):
+        return None
+    if in_window and x.is_cuda and torch.cuda.is_current_stream_capturing():  # which the general path refuses
         return None
     if not in_window and pending.pieces():  # left by a deferred layer, to be merged with these
         return None

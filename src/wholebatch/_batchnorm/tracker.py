@@ -27,7 +27,6 @@ from wholebatch._batchnorm.settings import Settings
 from wholebatch._distributed import ranks
 from wholebatch._errors import WholebatchError, name
 from wholebatch._kernels import portable
-from wholebatch._kernels.checked import Call
 from wholebatch._kernels.moments import merge_layers
 from wholebatch._torch import internals
 
@@ -43,7 +42,7 @@ class Tracker:
         self.settings = settings or Settings()
         self.pending = Pending()
         self.masking: Masking | None = None
-        self.last_call: Call | None = None
+        self.last_call: object = None  # what `shortcut` has checked
         self._numbers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
         # Operators take tensors, not objects. The key is random because an exported graph may outlive the process.

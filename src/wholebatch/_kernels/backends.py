@@ -97,7 +97,7 @@ def _default_triton() -> Any:
     return None if module.INTERPRETED else module
 
 
-def _triton_for(device: torch.device) -> Any:
+def triton_for(device: torch.device) -> Any:
     """Our module of Triton passes, if it is to be used on that device."""
     if trust.unusable:
         return None
@@ -108,7 +108,7 @@ def _triton_for(device: torch.device) -> Any:
 
 def fused_on(device: torch.device) -> Any:
     """The package `fused`, or None if Triton is not to be used on that device."""
-    passes = _triton_for(device)
+    passes = triton_for(device)
     return None if passes is None else passes.fused
 
 
@@ -145,14 +145,14 @@ def describe_backend() -> str:
 
 def kernels_on(device: torch.device, dtype: torch.dtype) -> Any:
     """The module whose kernels take dense activations of that kind, or None if they take the portable path."""
-    if dtype in DTYPES and (triton := _triton_for(device)) is not None:
+    if dtype in DTYPES and (triton := triton_for(device)) is not None:
         return triton
     return native if native.takes(device, dtype) and not why_portable() else None
 
 
 def kernels_for(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Any:
     """The same for those very tensors."""
-    if (triton := _triton_for(x.device)) is not None and are_dense(x, weight, bias):
+    if (triton := triton_for(x.device)) is not None and are_dense(x, weight, bias):
         return triton
     return native if native.covers(x, weight, bias) and not why_portable() else None
 
@@ -163,9 +163,10 @@ def updater_for(moments: Tensor) -> Any:
 
 
 def triton_on(moments: Tensor) -> Any:
-    """Our module of Triton passes, if its merge and update are to take these."""
-    triton = _triton_for(moments.device)
-    return triton if triton is not None and triton.reaches(moments) and not is_watched() else None
+    """The module of Triton's merge and update, if they are to take these."""
+    passes = triton_for(moments.device)
+    usable = passes is not None and passes.triton_statistics.reaches(moments) and not is_watched()
+    return passes.triton_statistics if usable else None
 
 
 try:

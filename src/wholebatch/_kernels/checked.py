@@ -15,11 +15,11 @@ from wholebatch._torch.storage import address_to_read
 _CPU = torch.device("cpu")
 
 
-def checked(tensors: tuple[Any, ...], last: Call | None) -> Call | None:
+def checked(tensors: tuple[Any, ...], last: object) -> Call | None:
     """For the input, weight, bias, running mean, running variance and counter. None if the kernel cannot take them."""
     x, weight, bias, mean, variance, updates = tensors
-    known = last is not None and last.is_alike(*tensors)
-    if not known:
+    known = last if isinstance(last, Call) and last.is_alike(*tensors) else None
+    if known is None:
         if any(tensor is None for tensor in tensors) or not native.covers(x, weight, bias) or x.dim() < 2:
             return None
         rows = weight.data, bias.data, mean, variance
@@ -29,8 +29,8 @@ def checked(tensors: tuple[Any, ...], last: Call | None) -> Call | None:
             return None
     # Sharding frees a storage and keeps its shape, which moves its address.
     places = address_to_read(weight), address_to_read(bias), mean.data_ptr(), variance.data_ptr(), updates.data_ptr()
-    if known and last is not None and places == last.places:
-        return last if is_allocated(x) else None
+    if known is not None and places == known.places:
+        return known if is_allocated(x) else None
     return Call(tensors, places) if all(map(is_allocated, tensors)) else None
 
 

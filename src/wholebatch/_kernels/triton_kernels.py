@@ -52,16 +52,16 @@ def update(
     updates: tl.tensor,
     moments: tl.tensor,
     momentum: tl.tensor,
+    averages: tl.tensor,
     C: tl.tensor,
     stride: tl.tensor,
     COUNTS: tl.constexpr,
-    AVERAGES: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
     """One program looks at every channel, and writes only if all would be finite and the count is above 1."""
     rate = momentum
-    if AVERAGES:
-        rate = 1.0 / (tl.load(updates) + 1).to(tl.float32)
+    if COUNTS:
+        rate = tl.where(averages != 0, tl.div_rn(1.0, (tl.load(updates) + 1).to(tl.float32)), momentum)
     unsound = tl.zeros((CHANNELS,), tl.float32)
     for start in range(0, C, CHANNELS):
         channels = start + tl.arange(0, CHANNELS)

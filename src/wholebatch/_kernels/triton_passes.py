@@ -1,4 +1,6 @@
-"""The passes as formulas, the merge and the update, on Triton. Each falls back alone if its kernel has given way."""
+"""The passes as formulas, on Triton. Each falls back by itself if its kernel has given way."""
+
+from __future__ import annotations
 
 import functools
 from typing import Any
@@ -7,20 +9,15 @@ import torch
 from torch import Tensor
 
 from wholebatch._errors import WholebatchError
-from wholebatch._kernels import fused, portable, triton_kernels, trust
+from wholebatch._kernels import fused, portable, triton_statistics, trust
 from wholebatch._kernels.formula import ACTIVATION, CHANNEL, MOMENTS, NUMBER, PARTS, Formula, Term
-from wholebatch._kernels.fused import check, launch
 from wholebatch._kernels.fused.launch import INTERPRETED as INTERPRETED
-from wholebatch._kernels.fused.launch import Launch, pointer, readable
-from wholebatch._kernels.fused.operators import TYPES
-from wholebatch._kernels.operands import DTYPES, PLAIN, is_allocated, layout_of
+from wholebatch._kernels.fused.launch import Launch, pointer
+from wholebatch._kernels.operands import are_dense, is_allocated, layout_of
+from wholebatch._torch.cuda import address_of
+from wholebatch._torch.internals import guard_of
 
 _WIDE = torch.float32, torch.float64  # the dtypes of moments
-_MERGED_CHANNELS = 8  # for each program
-
-
-def reaches(moments: Tensor) -> bool:
-    return type(moments) is Tensor and moments.dtype in _WIDE and moments.stride(-1) == 1
 
 
 def _formula(name: str, dtype: torch.dtype, moments: torch.dtype, weight: bool, bias: bool) -> Formula:
@@ -51,9 +48,9 @@ def _prepared(kind: Any, shape: torch.Size, planar: bool, device: torch.device, 
 
 
 def _kernel(
-    name: str, x: Tensor, moments: Tensor | None = None, weight: Tensor | None = None, bias: Tensor | None = None
+    name: str, x: Tensor, moments: torch.dtype | None = None, weight: Tensor | None = None, bias: Tensor | None = None
 ) -> fused.Kernel | None:
-    kind = name, x.dtype, None if moments is None else moments.dtype, weight is not None, bias is not None
+    kind = name, x.dtype, moments, weight is not None, bias is not None
     return _prepared(kind, x.shape, x.is_contiguous(), x.device, trust.refusals)
 
 
@@ -89,33 +86,35 @@ def _moments(values: Tensor, x: Tensor) -> Tensor:
 
 def _result(kernel: fused.Kernel, constants: list[Any], *activations: Tensor) -> Tensor:
     result = torch.empty_like(activations[-1])
-    kernel.start(constants)(result.shape[0], [*activations, result])
+    kernel.start(constants)(kernel.sizes.samples, (*activations, result))
     return result
+
+
+def _summed(kernel: fused.Kernel, constants: list[Any], *activations: Tensor) -> fused.Run:
+    run = kernel.start(constants)
+    run(kernel.sizes.samples, activations)
+    return run
 
 
 def moments(x: Tensor) -> Tensor:
     x = _activations(x, x)
     if (kernel := _kernel("moments", x)) is None:
         return portable.moments(x).double()
-    run = kernel.start(())
-    run(x.shape[0], [x])
-    return run.totals()[0][0]
+    return _summed(kernel, [], x).totals()[0][0]
 
 
 def normalise(x: Tensor, moments: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     x, constants = _activations(x, x), [_moments(moments, x), float(eps), *_rows(x, weight, bias)]
-    if (kernel := _kernel("normalise", x, moments, weight, bias)) is None:
+    if (kernel := _kernel("normalise", x, moments.dtype, weight, bias)) is None:
         return portable.normalise(x, moments, weight, bias, eps)
     return _result(kernel, constants, x)
 
 
 def gradient_sums(dy: Tensor, x: Tensor, moments: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     dy, x, moments = _activations(dy, x), _activations(x, x), _moments(moments, x)
-    if (kernel := _kernel("gradient_sums", x, moments)) is None:
+    if (kernel := _kernel("gradient_sums", x, moments.dtype)) is None:
         return portable.gradient_sums(dy, x, moments, eps)
-    run = kernel.start((moments, float(eps)))
-    run(x.shape[0], [dy, x])
-    sum_dy, sum_dy_xhat = run.totals()[0]
+    sum_dy, sum_dy_xhat = _summed(kernel, [moments, float(eps)], dy, x).totals()[0]
     return sum_dy, sum_dy_xhat
 
 
@@ -124,7 +123,7 @@ def input_gradient(
 ) -> Tensor:
     dy, x = _activations(dy, x), _activations(x, x)
     constants = [_moments(moments, x), float(eps), *_rows(x, weight, sum_dy, sum_dy_xhat)]
-    if (kernel := _kernel("input_gradient", x, moments, weight)) is None:
+    if (kernel := _kernel("input_gradient", x, moments.dtype, weight)) is None:
         return portable.input_gradient(dy, x, moments, weight, sum_dy, sum_dy_xhat, eps)
     return _result(kernel, constants, dy, x)
 
@@ -139,81 +138,84 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`gradient_sums` and `input_gradient`, in two launches. Returns dx, Σdy and Σdy·x̂."""
     dy, x, moments = _activations(dy, x), _activations(x, x), _moments(moments, x)
-    summing, finishing = _kernel("gradient_sums", x, moments), _kernel("backward", x, moments, weight)
+    summing, finishing = _kernel("gradient_sums", x, moments.dtype), _kernel("backward", x, moments.dtype, weight)
     if summing is None or finishing is None:
         sums = gradient_sums(dy, x, moments, eps)
         return input_gradient(dy, x, moments, weight, *sums, eps), *sums
-    run = summing.start((moments, float(eps)))
-    run(x.shape[0], [dy, x])
-    parts = run.parts()
+    parts = _summed(summing, [moments, float(eps)], dy, x).parts()
     return _result(finishing, [moments, float(eps), *_rows(x, weight), *parts], dy, x), *parts[2:]
 
 
-def merge(pieces: Tensor) -> Tensor | None:
-    """None if the kernel has given way."""
-    dtype, device = pieces.dtype, pieces.device
-    kernel = trust.trusted(
-        ("merge", dtype), device, lambda: _merger(dtype, device), lambda built: _check_merge(built, dtype, device)
-    )
-    return None if kernel is None else _merge(kernel, pieces)
+def checked(tensors: tuple[Any, ...], last: object) -> Call | None:
+    """For the input, weight, bias, running mean, running variance and counter. None if the kernels cannot take them."""
+    x, weight, bias, mean, variance, updates = tensors
+    known = last if isinstance(last, Call) and last.is_alike(*tensors) else None
+    if known is None:
+        if any(tensor is None for tensor in tensors) or x.dim() < 2 or not are_dense(x, weight, bias):
+            return None
+        if x.numel() == x.shape[1] or not _is_row(weight, x) or not _is_row(bias, x):
+            return None
+        if not triton_statistics.takes_buffers(mean, variance, updates, x.shape[1], x.device):
+            return None
+    # Sharding frees a storage and keeps its shape, which moves its address.
+    places = address_of(weight), address_of(bias), mean.data_ptr(), variance.data_ptr(), updates.data_ptr()
+    if known is not None and places == known.places:
+        return known if is_allocated(x) else None
+    if not all(map(is_allocated, tensors)):
+        return None
+    summing, normalising = _kernel("moments", x), _kernel("normalise", x, torch.float64, weight, bias)
+    updating = triton_statistics.updater(mean.dtype, torch.float64, True, x.device)
+    if summing is None or normalising is None or updating is None:
+        return None
+    return Call(tensors, places, summing, normalising, updating)
 
 
-def _merger(dtype: torch.dtype, device: torch.device) -> Launch:
-    signature = {"pieces": f"*{TYPES[dtype]}", "merged": "*fp64", "K": "i32", "C": "i32"}
-    signature |= {"row_stride": "i64", "piece_stride": "i64"}
-    return launch.launcher(triton_kernels.merge, signature, device, PIECES=32, CHANNELS=_MERGED_CHANNELS)
+def _is_row(values: Tensor, x: Tensor) -> bool:
+    return (values.shape, values.dtype, values.device) == (x.shape[1:2], torch.float32, x.device)
 
 
-def _merge(kernel: Launch, pieces: Tensor) -> Tensor:
-    _, count, width = pieces.shape
-    merged = pieces.new_empty((3, width), dtype=torch.float64)
-    kernel(-(-width // _MERGED_CHANNELS), 1, readable(pieces), merged, count, width, *pieces.stride()[:2])
-    return merged
+class Call:
+    """A layer's call, checked once and then repeated with next to no checks, as `checked.Call` is on the CPU.
 
+    On a GPU it holds no tensor. Its addresses serve only the forward for which `checked` has just returned it.
+    """
 
-def _check_merge(kernel: Launch, dtype: torch.dtype, device: torch.device) -> Tensor:
-    x = check.drawn(torch.Generator("cpu").manual_seed(0), 35, 3, 11).to(device, dtype)
-    pieces = torch.stack((torch.full_like(x[:, 0], 3), x.mean(1), x.var(1)))
-    expected = torch.full_like(x[0, 0], 105), x.mean((0, 1)), x.var((0, 1))
-    return check.differing(_merge(kernel, pieces) / torch.stack(expected), torch.ones_like(x[0]), 1e-4)
+    def __init__(
+        self,
+        tensors: tuple[Any, ...],
+        places: tuple[int, ...],
+        summing: fused.Kernel,
+        normalising: fused.Kernel,
+        updating: Launch,
+    ) -> None:
+        self.is_alike, self.places, self._width = guard_of(*tensors), places, tensors[0].shape[1]
+        self._summing, self._normalising, self._updating = summing, normalising, updating
+        self._pointers = tensors[1:] if INTERPRETED else places
+        self._backward: Any = None  # a guard, and the two kernels for tensors that pass it
 
+    def forward(self, x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        ((found,),) = _summed(self._summing, [], x).totals()
+        return _result(self._normalising, [found, float(eps), *self._pointers[:2]], x), found
 
-def update(mean: Tensor, variance: Tensor, updates: Tensor | None, momentum: float | None, moments: Tensor) -> bool:
-    """One layer's update. False, with nothing done, if the kernel has given way or does not take such buffers."""
-    device = moments.device
-    for x in (mean, variance) if updates is None else (mean, variance, updates):
-        if not (type(x) in PLAIN and x.device == device and x.is_contiguous() and is_allocated(x)):
-            return False
-    if not (
-        mean.dtype in DTYPES and variance.dtype is mean.dtype and mean.shape == variance.shape == moments.shape[1:]
-    ):
-        return False
-    if updates is not None and (updates.dtype is not torch.long or updates.numel() != 1):
-        return False
-    kind = mean.dtype, moments.dtype, updates is not None, momentum is None and updates is not None
-    kernel = trust.trusted(
-        ("update", kind), device, lambda: _updater(*kind, device), lambda built: _check_update(built, *kind, device)
-    )
-    if kernel is not None:
-        kernel(1, 1, mean, variance, updates, pointer(moments), float(momentum or 0), mean.shape[0], moments.stride(0))
-    return kernel is not None
+    def update(self, moments: Tensor, momentum: float | None) -> None:
+        rate = float(momentum or 0), int(momentum is None)
+        self._updating(1, 1, *self._pointers[2:], pointer(moments), *rate, self._width, self._width)
 
-
-def _updater(dtype: torch.dtype, moments: torch.dtype, counts: bool, averages: bool, device: torch.device) -> Launch:
-    signature = {"mean": f"*{TYPES[dtype]}", "variance": f"*{TYPES[dtype]}", "updates": "*i64"}
-    signature |= {"moments": f"*{TYPES[moments]}", "momentum": "fp32", "C": "i32", "stride": "i32"}
-    return launch.launcher(triton_kernels.update, signature, device, COUNTS=counts, AVERAGES=averages, CHANNELS=512)
-
-
-def _check_update(
-    kernel: Launch, dtype: torch.dtype, wide: torch.dtype, counts: bool, averages: bool, device: torch.device
-) -> Tensor:
-    """One update that is made, and one that is dropped. The momentum is also what the average would weigh it by."""
-    values = check.drawn(torch.Generator("cpu").manual_seed(0), 5, 600).to(device)
-    buffers, found = values[:2].to(dtype, copy=True), values[2:].to(wide) * 8
-    updates = torch.full((), 3, dtype=torch.long, device=device)
-    expected = torch.lerp(buffers.float(), found[1:].float(), 0.25)
-    for _ in range(2):
-        kernel(1, 1, *buffers, updates if counts else None, found, 0.0 if averages else 0.25, 600, 600)
-        found[2, -1:].fill_(torch.inf)
-    return check.differing(buffers, expected, 1e-4 if dtype is torch.float32 else 1e-2) + (updates != 3 + counts)
+    def backward(self, dy: Tensor, x: Tensor, moments: Tensor, weight: Tensor, eps: float) -> Any:
+        """dx, Σdy and Σdy·x̂, or None if these are not tensors that the kernels take as they are."""
+        tensors, known = (dy, x, moments, weight), self._backward
+        if known is None or not known[0](*tensors):
+            if not (are_dense(x, weight, None) and are_dense(dy, None, None) and _is_row(weight, x)):
+                return None
+            if (dy.shape, dy.stride(), dy.dtype, dy.device) != (x.shape, x.stride(), x.dtype, x.device):
+                return None
+            if not triton_statistics.reaches(moments) or _moments(moments, x) is not moments:
+                return None
+            kernels = _kernel("gradient_sums", x, moments.dtype), _kernel("backward", x, moments.dtype, weight)
+            if None in kernels:
+                return None
+            known = self._backward = guard_of(*tensors), *kernels
+        if not all(map(is_allocated, tensors)):
+            return None
+        parts = _summed(known[1], [moments, float(eps)], dy, x).parts()
+        return _result(known[2], [moments, float(eps), weight, *parts], dy, x), *parts[2:]

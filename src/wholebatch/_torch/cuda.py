@@ -12,9 +12,12 @@ current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.cu
 raw_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", lambda index: 0)
 
 
-def address_of(tensor: Tensor) -> int:
-    """`data_ptr` for a reader, on every version. That itself would copy the storage of a lazy clone."""
+def _address_of(tensor: Tensor) -> int:
     return int(_C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize)
+
+
+# For a reader: `data_ptr` would copy the storage of a lazy clone. Older versions have no `const_data_ptr`.
+address_of: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", _address_of)
 
 
 def borrowed(tensor: Tensor) -> Tensor:

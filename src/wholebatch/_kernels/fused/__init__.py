@@ -17,9 +17,9 @@ import torch
 from wholebatch._kernels import trust
 from wholebatch._kernels.formula import Formula
 from wholebatch._kernels.fused import check, tiling
-from wholebatch._kernels.fused.kernel import Compiled, Kernel
+from wholebatch._kernels.fused.kernel import Compiled, Kernel, Run
 
-__all__ = ["Kernel", "prepare"]
+__all__ = ["Kernel", "Run", "prepare"]
 
 
 def prepare(formula: Formula, shape: Sequence[int], planar: bool, device: torch.device) -> Kernel | None:

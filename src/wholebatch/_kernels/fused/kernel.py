@@ -96,7 +96,9 @@ class Run:
         else:
             raise WholebatchError(f"a kernel for up to {sizes.samples} samples was given {samples}.")
         if blocks and parts:
-            strides = [stride for place in compiled.gates for stride in tensors[place].stride()[:2]]
+            strides: tuple[int, ...] = ()
+            for place in compiled.gates:
+                strides += tensors[place].stride()[:2]
             compiled.launch(blocks, parts, *tensors, *strides, *self._arguments, *rest, self._written)
             if parts > self._written:
                 self._written = parts

@@ -73,14 +73,15 @@ def launcher(
     except OSError as error:  # from the cache's folder, or a missing tool
         raise trust.Unusable(error) from error
     _note_time(time.monotonic() - started)
-    index, current_device, raw_stream = device.index, cuda.current_device, cuda.raw_stream
+    index, metadata = device.index, binary.packed_metadata
+    current_device, raw_stream = cuda.current_device, cuda.raw_stream
 
     def launch(x: int, y: int, *arguments: Any) -> None:
         if current_device() != index:
             with torch.cuda.device(index):
                 return launch(x, y, *arguments)
-        # The three that are None are for Triton's own profiler.
-        run(x, y, 1, raw_stream(index), binary.function, binary.packed_metadata, None, None, None, *arguments, *rest)
+        # Naming `binary` keeps it loaded. The three that are None are for Triton's own profiler.
+        run(x, y, 1, raw_stream(index), binary.function, metadata, None, None, None, *arguments, *rest)
 
     return launch
 
