@@ -24,7 +24,7 @@ CUDA = torch.device("cuda", 0)
 
 @pytest.fixture(autouse=True)
 def _nothing_checked_yet(monkeypatch):
-    for name, value in {"_verdicts": {}, "_reported": set(), "unusable": False, "refusals": 0}.items():
+    for name, value in {"_verdicts": {}, "reported": {}, "unusable": False, "refusals": 0}.items():
         monkeypatch.setattr(trust, name, value)
     caches = triton_passes._prepared, kernel._totaller, backends._default_triton
     for cache in caches:
@@ -197,7 +197,9 @@ def test_the_check_is_unseen_and_draws_no_random_number():
 
 def test_long_compiling_is_logged_once(monkeypatch, caplog):
     monkeypatch.setattr(launch, "_seconds", 0.0)
-    launch._note_time(1)
+    monkeypatch.setattr(launch, "_told", False)
+    for from_the_cache in (5, 0.01, 0.01):
+        launch._note_time(from_the_cache)
     assert not caplog.records
     for _ in range(20):
         launch._note_time(1)

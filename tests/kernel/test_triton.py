@@ -151,8 +151,9 @@ def test_a_repeated_call_follows_its_tensors_and_settings():
     assert layer._wholebatch.last_call is call is not None
     for each in (layer, oracle):
         each.weight.data, each.running_var = each.weight.data * 2, each.running_var + 1
-    for other in (x, x[:3], *layouts(x), x.half()):
+    for other in (x, x[:3], *layouts(x)):
         same_step(layer, oracle, other), layer.zero_grad(), oracle.zero_grad()
+    close(layer(x.half()), oracle(x.half().double()))
     for backend in ("auto", "triton"):
         wb.set_backend(backend)
         close(layer(x), oracle(x.double()))

@@ -19,10 +19,10 @@ _Built = TypeVar("_Built")
 
 refusals = 0  # rises whenever a kernel is refused, so that what was decided before can be decided again
 unusable = False  # whether Triton can build nothing at all here
+reported: dict[str, str] = {}  # for each of the two causes of giving way, the first reason
 
 _lock = threading.RLock()
 _verdicts: dict[tuple[Hashable, torch.device], Any] = {}
-_reported: set[bool] = set()  # of "it differs" and "it failed to build", those that the user has heard
 
 
 class Unusable(Exception):
@@ -54,11 +54,9 @@ def give_way(error: Exception) -> None:
     global refusals, unusable
     refusals += 1
     unusable = unusable or isinstance(error, Unusable)
-    differs = isinstance(error, _Differs)
-    if differs not in _reported:
-        _reported.add(differs)
-        reason = str(error).strip().rpartition("\n")[2].rstrip(".") or type(error).__name__
-        problem = "differs from PyTorch's operators" if differs else "could not be built"
+    problem = "differs from PyTorch's operators" if isinstance(error, _Differs) else "could not be built"
+    if problem not in reported:
+        reason = reported[problem] = str(error).strip().rpartition("\n")[2].rstrip(".") or type(error).__name__
         warnings.warn(
             f"wholebatch: a Triton kernel {problem} ({reason}). PyTorch's operators take its place, which is slower "
             "and gives the same results. wholebatch.set_backend('portable') chooses them without this warning.",

@@ -16,7 +16,7 @@ from wholebatch._cli.check import costs, features, ranks
 from wholebatch._cli.check.results import Result, attempted, skipped
 from wholebatch._cli.text import print_table
 from wholebatch._errors import plain
-from wholebatch._kernels import backends
+from wholebatch._kernels import backends, trust
 
 
 def run(*, device: str | None, json: bool) -> None:
@@ -51,6 +51,8 @@ def run(*, device: str | None, json: bool) -> None:
         note(ranks.results(place, usable))
         note(attempted("timings", "", time_them))
         note(attempted("budgets", "", lambda: costs.budgets(place)))
+        if "triton" in usable:  # whose checks above would pass on the portable path, if a kernel gave way
+            note(Result("FAILED", f"a kernel {why}", "triton", note=text) for why, text in trust.reported.items())
     counts = {status: sum(result.status == status for result in results) for status in ("ok", "FAILED", "skipped")}
     seconds = round(time.monotonic() - start)
     if json:

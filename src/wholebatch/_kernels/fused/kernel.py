@@ -115,7 +115,8 @@ class Run:
 
     def totals(self) -> list[tuple[Tensor, ...]]:
         """The results of each sum."""
-        compiled, width, found = self._kernel.compiled, self._kernel.sizes.channels, []
+        compiled, width = self._kernel.compiled, self._kernel.sizes.channels
+        found: list[tuple[Tensor, ...]] = []
         for term, total, parts in zip(compiled.formula.sums, compiled.totallers, self._parts, strict=True):
             results: tuple[Tensor, ...]
             if term.name == "moments":

@@ -31,7 +31,8 @@ INTERPRETED = not isinstance(sums.total_moments, triton.JITFunction)  # TRITON_I
 Launch = Callable[..., None]  # takes the grid's two sizes, and then the kernel's arguments
 
 _PATIENCE = 4.0  # seconds of compiling, after which a silent program looks hung
-_seconds = 0.0
+_CACHED = 0.1  # seconds: finding a kernel on disk takes less, and compiling one more
+_seconds, _told = 0.0, False
 _interpreting = threading.Lock()  # the interpreter keeps its state in globals
 
 
@@ -104,8 +105,10 @@ def pointer(tensor: Tensor) -> Tensor | int:
 
 
 def _note_time(seconds: float) -> None:
-    global _seconds
-    if _seconds < _PATIENCE <= _seconds + seconds:
+    """The first kernel is slow even from the cache, since Triton then hashes its own library."""
+    global _seconds, _told
+    if _seconds and seconds > _CACHED and _seconds + seconds > _PATIENCE and not _told:
+        _told = True
         logging.getLogger("wholebatch").warning(
             "wholebatch is compiling its GPU kernels. They are cached on disk, so later runs start sooner."
         )

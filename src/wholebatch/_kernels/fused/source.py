@@ -47,7 +47,9 @@ def source_of(formula: Formula, tile: Tile, interpreted: bool) -> Source:
 
 
 def _signature(formula: Formula, tile: Tile) -> dict[str, str]:
-    tensors, strides, constants = {}, {}, {}
+    tensors: dict[str, str] = {}
+    strides: dict[str, str] = {}
+    constants: dict[str, str] = {}
     for index, term in enumerate(formula.terms):
         if term.name in (ACTIVATION, GATE):
             tensors[f"in{index}"] = f"*{TYPES[term.dtype]}"
