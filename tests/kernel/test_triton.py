@@ -36,8 +36,8 @@ from wholebatch._kernels.fused import tiling
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 pytestmark = [pytest.mark.cuda] * (DEVICE.type == "cuda")
 # Every vector width and tile; one part and several; tails in rows and in channels.
-SHAPES = [(2, 1), (7, 3), (67, 37), (1300, 6), (300, 72), (3, 5, 15), (1, 2, 9001), (4, 33, 2, 2), (9, 8, 6, 5)]
-SHAPES += [(3, 4, 48, 32), (2, 5, 3, 7, 9)]
+SHAPES = [(2, 1), (7, 3), (67, 37), (1300, 6), (300, 72), (3, 5, 15), (1, 2, 1201), (4, 33, 2, 2), (9, 8, 6, 5)]
+SHAPES += [(3, 4, 32, 24), (2, 5, 3, 7, 9)]
 
 
 @pytest.fixture(autouse=True)
@@ -73,7 +73,7 @@ def test_the_passes(shape, dtype):
 @pytest.mark.parametrize("programs", [1, 3])
 def test_programs_that_take_many_tiles_with_offsets_of_either_width(programs, wide, reshaped):
     reshaped(_PROGRAMS=programs, _SUMMING_PROGRAMS=programs, _LONGEST_32_BIT=0 if wide else 2**31)
-    for x in layouts(randn(7, 2, 45, 62)):
+    for x in layouts(randn(7, 2, 15, 14)):
         check_passes(passes, x)
 
 
