@@ -10,7 +10,8 @@ import torch
 import wholebatch as wb
 from recording import chain
 from timing import table
-from wholebatch._exact.run import calls, sweep
+from wholebatch._exact.lower.program import Run
+from wholebatch._exact.run import instructions
 
 
 def report(device):
@@ -20,7 +21,7 @@ def report(device):
         def run(*args):
             start = time.perf_counter()
             result = function(*args)
-            times[args[position].op.recipe.name].append(1e6 * (time.perf_counter() - start))
+            times[args[position].call.name].append(1e6 * (time.perf_counter() - start))
             return result
 
         return run
@@ -29,8 +30,8 @@ def report(device):
     model, x = wb.Exact(chain(10).to(device), 1, memory="1GiB"), torch.randn(64, 3, 4, 4, device=device)
     model(x).sum().backward()
     with (
-        mock.patch.object(sweep._Microbatch, "run", timed(sweep._Microbatch.run, whole, 1)),
-        mock.patch.object(calls.Step, "run", timed(calls.Step.run, inside, 0)),
+        mock.patch.dict(instructions._HANDLERS, {Run: timed(instructions.Loop._run, whole, 1)}),
+        mock.patch.object(instructions, "invoke", timed(instructions.invoke, inside, 0)),
     ):
         for _ in range(5):
             model(x).sum().backward()

@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import wholebatch as wb
 from timing import table
 from wholebatch._exact.plan import budgeted
-from wholebatch._exact.rehearsal import Rehearsal
-from wholebatch._exact.trace import tape, updates
+from wholebatch._exact.record import pending, updates
+from wholebatch._tools.rehearsal import Rehearsal
 
 ROUNDS = 5
 
@@ -35,7 +35,7 @@ def one_step(model, x):
     spent = Counter()
     model.zero_grad()
     with (
-        mock.patch.object(tape, "compute", timed(tape.compute, spent, "running")),
+        mock.patch.object(pending, "compute", timed(pending.compute, spent, "running")),
         mock.patch.object(updates, "make", timed(updates.make, spent, "running")),
     ):
         timed(lambda: wb.Exact(model, 2)(x).sum().backward(), spent, "all")()

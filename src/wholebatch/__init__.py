@@ -7,8 +7,9 @@ from wholebatch._batchnorm.masked import masked
 from wholebatch._batchnorm.pause import paused
 from wholebatch._batchnorm.window import accumulate
 from wholebatch._errors import WholebatchError
-from wholebatch._exact.block import exact, explain
-from wholebatch._exact.ledger import empty_cache
+from wholebatch._exact.block import exact
+from wholebatch._exact.report import explain
+from wholebatch._exact.run.ledger import empty_cache
 from wholebatch._exact.wrapper import Exact
 from wholebatch._kernels.backends import get_backend, set_backend
 from wholebatch._tools.audit import audit

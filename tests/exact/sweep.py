@@ -23,8 +23,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import wholebatch as wb
 from wholebatch._exact import rules
-from wholebatch._exact.run import calls
-from wholebatch._exact.trace import starts
+from wholebatch._exact.record import starts
+from wholebatch._exact.run import instructions
 
 # Uninitialised memory, and functions that look at memory outside the tensor that they are given.
 SKIPPED = ("empty", "new_empty", "as_strided", "resize", "jiterator", "sparse", "_segment", "histogram", "torch.ops")
@@ -185,15 +185,15 @@ def main():
     parser.add_argument("--only", default="")
     parser.add_argument("--part", default="0/1")
     options = parser.parse_args()
-    dtype, counts, prepare = getattr(torch, options.dtype), Counter(), calls.Step.__init__
+    dtype, counts, invoke = getattr(torch, options.dtype), Counter(), instructions.invoke
     part, parts = map(int, options.part.split("/"))
 
-    def noting(step, op, *args):
-        SPLIT.update([op.recipe.name] * bool(op.recipe.batch))
-        DREW.update([op.recipe.name] * op.recipe.random)
-        prepare(step, op, *args)
+    def noting(run, arguments):
+        SPLIT.update([run.call.name] * bool(run.call.batch))
+        DREW.update([run.call.name] * run.call.random)
+        return invoke(run, arguments)
 
-    calls.Step.__init__, starts.SMALL = noting, 0
+    instructions.invoke, starts.SMALL = noting, 0
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     for name, function, *args in more_cases(options.device, dtype):

@@ -12,7 +12,7 @@ import wholebatch as wb
 from support import emulator
 from support.oracle import network, pair, same_step, skewed
 from support.twins import FORMS, Small, agree, data, whole_run, wrapper
-from wholebatch._exact.trace import recipes
+from wholebatch._exact.record import cursor
 from wholebatch._kernels import moments
 
 
@@ -114,7 +114,7 @@ def test_a_device_with_no_kernel_for_the_moments_and_no_float64(prepare):
 
     moments.widest.cache_clear()
     with (
-        mock.patch.object(recipes, "_memo", {}),  # which would keep these dtypes for later tests
+        mock.patch.multiple(cursor, _memo={}, _tree=cursor._Tree()),  # which would keep these dtypes for later tests
         mock.patch.object(torch, "batch_norm_update_stats", side_effect=NotImplementedError),
         mock.patch.object(moments, "torch", SimpleNamespace(**vars(torch) | {"float64": torch.float32})),
     ):

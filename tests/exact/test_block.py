@@ -23,9 +23,10 @@ from exact.test_steps import Net, batch, check, long_skip, residual, twins
 from support.interrupts import interrupted
 from support.oracle import close, loss, network, same_buffers, same_gradients, snapshot, step, unchanged, updates
 from support.twins import Kernels, Small, agree, data, two_steps, whole_run
-from wholebatch._exact.graph import Op
+from wholebatch._exact.lower.lowering import lowered
 from wholebatch._exact.plan.streaming import plan
-from wholebatch._exact.trace import recipes
+from wholebatch._exact.record import cursor
+from wholebatch._exact.run.values import Binding
 
 
 def rows(run):
@@ -216,18 +217,18 @@ def test_split_draws_follow_seeding_and_restoring(device):
 def test_each_image_size_is_planned_once():
     exact = wb.Exact(network(), 2)
     for turn in range(2):
-        before = plan.cache_info().misses, len(recipes._memo)
+        before = plan.cache_info().misses, lowered.cache_info().misses, len(cursor._memo._new)
         for size in range(31, 52):
             step(exact, torch.randn(3, 3, size, 2))
-        assert (before == (plan.cache_info().misses, len(recipes._memo))) == bool(turn)
+        assert (before == (plan.cache_info().misses, lowered.cache_info().misses, len(cursor._memo._new))) == bool(turn)
 
 
 def test_a_number_that_changes_at_every_step_makes_no_new_plan():
     exact, x = twins(Net(lambda m, x, i: F.leaky_relu(m.a(x) * i + i / 7, 1 / i)))[0], batch()
     for i in range(2, 12):
-        before = plan.cache_info().misses, len(recipes._memo)
+        before = plan.cache_info().misses, lowered.cache_info().misses, len(cursor._memo._new)
         loss(exact(x, i)).backward()
-        assert i == 2 or before == (plan.cache_info().misses, len(recipes._memo))
+        assert i == 2 or before == (plan.cache_info().misses, lowered.cache_info().misses, len(cursor._memo._new))
 
 
 @pytest.mark.parametrize("around_the_run", [False, True])
@@ -243,7 +244,7 @@ def test_replaced_weights_and_old_batches_are_freed_without_the_garbage_collecto
                 old.append(weakref.ref(model[0].weight))
                 model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
             assert not any(weight() is not None for weight in old)
-            assert not [item for item in gc.get_objects() if type(item) is Op]
+            assert not [item for item in gc.get_objects() if type(item) is Binding]
     finally:
         gc.enable()
 

@@ -16,9 +16,9 @@ from support.memory import metered
 from support.networks import NETWORKS, Chain, images
 from support.oracle import snapshot, unchanged
 from support.twins import FORMS, Kernels, Small, agree, data
-from wholebatch._exact import allowance, budget
-from wholebatch._exact.budget import Budget
-from wholebatch._exact.run import calls
+from wholebatch._exact.plan import allowance, budget
+from wholebatch._exact.plan.budget import Budget
+from wholebatch._exact.run import instructions
 
 
 @pytest.mark.parametrize(
@@ -260,7 +260,7 @@ def test_a_container_limits_what_is_free(tmp_path):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("at", [1, 9, 40, 61])
 def test_auto_plans_smaller_when_memory_runs_out_all_the_same(form, at, monkeypatch):
-    count, run = iter(range(10**9)), calls.Step.run
+    count, run = iter(range(10**9)), instructions.invoke
 
     def failing(*args):
         if next(count) == at:
@@ -271,7 +271,7 @@ def test_auto_plans_smaller_when_memory_runs_out_all_the_same(form, at, monkeypa
         for _ in range(2):
             a_step(model, call, images(size=8).double())
 
-    monkeypatch.setattr(calls.Step, "run", failing)
+    monkeypatch.setattr(instructions, "invoke", failing)
     agree(functools.partial(form, microbatch=None), Chain(), loop)
     assert next(count) > at
 
@@ -280,7 +280,7 @@ def test_auto_says_what_to_pass_if_nothing_fits_and_a_size_is_never_lowered(monk
     def failing(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(calls.Step, "run", failing)
+    monkeypatch.setattr(instructions, "invoke", failing)
     model = Chain(3)
     before = snapshot(model)
     with pytest.raises(wb.WholebatchError, match=r"is free .* smaller batch"):
@@ -312,7 +312,7 @@ def test_dropout_is_drawn_alike_however_it_is_recomputed(device, share, form):
     watched, stock = copy.deepcopy(model), copy.deepcopy(model)
     watched.found = {}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("wholebatch._exact.trace.draws.DRAWN_WHOLE", 0)
+        patch.setattr("wholebatch._exact.record.draws.DRAWN_WHOLE", 0)
         torch.manual_seed(0)
         wb.Exact(watched, memory="1TiB")(x)
         torch.manual_seed(0)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from support.memory import metered
-from wholebatch._exact.trace import costs
-from wholebatch._exact.trace.operators import operator_of
+from wholebatch._exact.rules import costs
+from wholebatch._exact.rules.operators import operator_of
 
 aten = torch.ops.aten
 
@@ -16,7 +16,9 @@ def check(function, *args):
         results = function(*args)
     results = [x for x in (results if isinstance(results, tuple) else (results,)) if x is not None]
     tensors = [x for x in args if isinstance(x, torch.Tensor)] + results
-    cost = costs.cost_of(operator, dict(zip(operator.arguments, args, strict=False)), results, cpu, tensors)
+    cost = costs.cost_of(
+        operator.name, operator.cheap, dict(zip(operator.arguments, args, strict=False)), results, cpu, tensors
+    )
     # Kernels for other processors may take less, which only wastes room.
     assert meter.peak <= 1.1 * (sum(x.nbytes for x in results) + cost.workspace + cost.fixed + cost.alone)
     return meter.peak - sum(x.nbytes for x in results)

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import wholebatch as wb
 from support.networks import Chain, images
 from support.twins import FORMS, Kernels, Small, agree, data
-from wholebatch._exact.trace.recorder import Recorder
+from wholebatch._exact.record.recorder import Recorder
 from wholebatch._torch import dispatch
 
 each_form = pytest.mark.parametrize("form", [functools.partial(form, microbatch=None) for form in FORMS])

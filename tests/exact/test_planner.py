@@ -10,10 +10,10 @@ from torch import nn
 import wholebatch as wb
 from support.networks import Chain, Residual, images
 from support.twins import Kernels
+from wholebatch._exact.lower.lowering import lowered
 from wholebatch._exact.plan import budgeted
-from wholebatch._exact.rehearsal import Rehearsal
-from wholebatch._exact.run import fusion, sweep
-from wholebatch._kernels import native
+from wholebatch._kernels import fusers, native
+from wholebatch._tools.rehearsal import Rehearsal
 
 
 @pytest.mark.parametrize("shape", [(64, 3, 224, 224), (32, 3, 160, 160)])
@@ -86,13 +86,15 @@ def test_plans_and_so_gradients_repeat_to_the_bit():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_fusing_saves_passes_and_changes_no_bit(settings, layout, dtype, monkeypatch):
     model, found = Residual().to(memory_format=layout), []
-    for fuse in (fusion.fused, lambda steps, *_: steps):
-        monkeypatch.setattr(sweep, "fused", fuse)
+    for fuser in (fusers.on, lambda _: None):
+        monkeypatch.setattr(fusers, "on", fuser)
+        lowered.cache_clear()
         model.zero_grad()
         with Kernels() as kernels, torch.autocast("cpu", enabled=dtype is torch.bfloat16):
             wb.Exact(model, **settings)(images(size=13)).square().sum().backward()
         passes = {name: sum(kernels.rows[name]) for name in ("relu_", "clamp_", "add_")}
         found.append((passes, [p.grad for p in model.parameters()]))
+    lowered.cache_clear()
     (fused, ours), (plain, theirs) = found
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     assert fused["relu_"] + fused["clamp_"] < plain["relu_"] * (0.25 if dtype is torch.float32 else 0.7)

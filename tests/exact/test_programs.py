@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import wholebatch as wb
 from support.plans import squeezed
 from support.twins import FORMS, agree, data
-from wholebatch._exact.trace import starts
+from wholebatch._exact.record import starts
 
 SEEDS = int(os.environ.get("WHOLEBATCH_PROGRAMS", "300"))
 

@@ -10,8 +10,8 @@ from support import emulator
 from support.emulator import streams
 from support.networks import Residual, images
 from support.oracle import step
-from wholebatch._exact.ledger import ledger_of
-from wholebatch._exact.spill import host, lanes
+from wholebatch._exact.run.ledger import ledger_of
+from wholebatch._exact.run.spill import host, lanes
 
 pytestmark = [pytest.mark.cuda, pytest.mark.emulated]
 

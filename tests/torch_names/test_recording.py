@@ -21,7 +21,8 @@ class Log(dispatch.Mode):
 
 
 def test_a_hollow_tensor_has_views_and_no_address_and_can_be_given_data():
-    x, hollow = storage.hollow((2, 3), (3, 1), torch.float32, torch.device("cpu"), 24, "the message")
+    cpu = torch.device("cpu")
+    x, hollow = storage.hollow(storage.description((2, 3), (3, 1), torch.float32, cpu), cpu, 24, "the message")
     row = x[1]
     assert storage.storage_of(row) is hollow
     assert storage.tensors_on(hollow) == 2

@@ -12,7 +12,7 @@ from wholebatch._cli import models, trial
 from wholebatch._cli.measures import cosine, distance
 from wholebatch._cli.text import print_table
 from wholebatch._errors import BadValue, WholebatchError, plain
-from wholebatch._exact.budget import size_text
+from wholebatch._exact.plan.budget import size_text
 
 METHODS = ("unsplit", "plain accumulation", "accumulate", "Exact")
 _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import wholebatch
 from wholebatch._errors import plain
-from wholebatch._exact import budget
+from wholebatch._exact.plan import budget
 
 _EXTRAS = {"rich": "demo", "sklearn": "demo", "matplotlib": "plot"}
 

@@ -8,8 +8,8 @@ from typing import Any
 from wholebatch._cli import models
 from wholebatch._cli.text import first_line, print_table
 from wholebatch._errors import WholebatchError, plain
-from wholebatch._exact.budget import size_text
-from wholebatch._exact.rehearsal import Rehearsal
+from wholebatch._exact.plan.budget import size_text
+from wholebatch._tools.rehearsal import Rehearsal
 
 _DIVISORS = 2, 3, 4, 6, 8, 12, 20
 

@@ -9,14 +9,11 @@ from typing import Any
 from torch import nn
 
 from wholebatch._errors import BadValue, WholebatchError, require_positive
-from wholebatch._exact import gates, ledger
-from wholebatch._exact.budget import Budget, Memory, parse
-from wholebatch._exact.graph import Options
-from wholebatch._exact.report import Report
-from wholebatch._exact.spill import Spill
-from wholebatch._exact.trace import extensions
-from wholebatch._exact.trace.recorder import Recorder, current
-from wholebatch._exact.trace.scope import Scope
+from wholebatch._exact.plan.budget import Budget, Memory, Options, parse
+from wholebatch._exact.record import extensions, gates
+from wholebatch._exact.record.recorder import Recorder, current
+from wholebatch._exact.record.scope import Scope
+from wholebatch._exact.run import ledger
 from wholebatch._torch import dispatch, internals, nodes
 
 Directory = str | os.PathLike[str] | None
@@ -41,8 +38,7 @@ def options_for(model: object, microbatch: Any, memory: object, spill: object) -
         raise BadValue(f"spill must be a directory, or None for host memory, not {spill!r}.")
     budget = parse(memory) if memory is not None else Budget() if microbatch is None else None
     directory = None if spill is None else os.fspath(spill)
-    book = ledger.ledger_of(model)
-    return Options(None if microbatch is None else int(microbatch), budget, Spill(directory, book.arenas), book)
+    return Options(None if microbatch is None else int(microbatch), budget, directory)
 
 
 def may_fit(options: Options) -> bool:
@@ -51,9 +47,10 @@ def may_fit(options: Options) -> bool:
 
 
 def _refuse_unsupported(model: nn.Module) -> None:
-    for cls, path in {type(module): path for path, module in model.named_modules()}.items():
+    for cls in set(map(type, internals.modules_of([model]))):
         for base in cls.__mro__:
             if base.__name__ in _REFUSED and base.__module__.startswith(("torch.", "fairscale.")):
+                path = next(path for path, module in model.named_modules() if type(module) is cls)
                 raise WholebatchError(f"{f'layer {path!r}' if path else 'the model'} {_REFUSED[base.__name__]}.")
 
 
@@ -64,7 +61,7 @@ class Block:
         self._model, self._options, self._gated = model, options, gated and may_fit(options)
         self._gates: gates.Gates | None = None
         self._recorder: Recorder | None = None
-        self._joined = False
+        self._joined, self.ledger = False, ledger.ledger_of(model)
 
     @internals.uncompiled
     def open(self) -> Block:
@@ -78,7 +75,7 @@ class Block:
         self._joined = recorder is not None
         if recorder is None:
             extensions.state.calls = ()  # Ctrl-C can have hidden the end of one
-            recorder = Recorder(Scope(self._options), nodes.task())
+            recorder = Recorder(Scope(self._options, self.ledger), nodes.task())
         recorder.scope.add(self._model)
         self._recorder = recorder
         if not self._joined:
@@ -93,6 +90,7 @@ class Block:
         """Computes whatever Python still holds, and stops. Closing a closed block does nothing."""
         self._close(interrupted=False)
 
+    @internals.uncompiled
     def __enter__(self) -> Block:
         try:
             self.open()
@@ -123,11 +121,11 @@ class Block:
             extensions.stop()
             self._remove_gates()
             dispatch.remove(lambda mode: mode is recorder)
-            recorder.tape.abandon() if interrupted else recorder.tape.end(after_backward=False)
+            recorder.pending.abandon() if interrupted else recorder.pending.end(after_backward=False)
         except KeyboardInterrupt:
             self._remove_gates()
             dispatch.remove(lambda mode: mode is recorder)
-            recorder.tape.abandon()
+            recorder.pending.abandon()
             raise
         recorder.hook_results()
 
@@ -137,6 +135,7 @@ class Block:
         self._gates = None
 
 
+@internals.uncompiled
 def exact(model: nn.Module, microbatch: int | None = None, *, memory: Memory = None, spill: Directory = None) -> Block:
     """Splits `model`'s work to fit in memory, with the results of the whole batch.
 
@@ -169,44 +168,6 @@ def exact(model: nn.Module, microbatch: int | None = None, *, memory: Memory = N
         True
     """
     return Block(model, options_for(model, microbatch, memory, spill))
-
-
-def explain(model: nn.Module) -> Report:
-    """Says what the last step under `exact` or `Exact` held, recomputed, moved and ran whole.
-
-    Before backward, it covers the forward alone. It raises if there has been no step.
-
-    | Field | Meaning |
-    | --- | --- |
-    | `peak_bytes` | The most that the step held, beyond the parameter gradients made by then, as the plan counts it |
-    | `unsplit_bytes` | The same for the unsplit step |
-    | `flops_ratio` | Its convolutions, matrix products and attention, as a multiple of the unsplit step's |
-    | `spilled_bytes` | Bytes moved off the device and back, both directions added |
-    | `whole` | The tensors that had to be made whole, largest first, each with `layer`, `line`, `bytes` and `why` |
-
-    Args:
-        model: The model, or its `Exact`.
-
-    Returns:
-        A report with those fields, which prints as a table.
-
-    Examples:
-        >>> model = nn.Sequential(*(nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8)) for _ in range(9)))
-        >>> with wb.exact(model, memory=0.5):
-        ...     model(torch.randn(32, 8, 32, 32)).square().mean().backward()
-        >>> report = wb.explain(model)
-        >>> report.peak_bytes <= report.unsplit_bytes / 2, report.spilled_bytes
-        (True, 0)
-    """
-    if not isinstance(model, nn.Module):
-        raise BadValue(f"expected an nn.Module, not {type(model).__name__}.")
-    found = next((ledger.latest[member] for member in ledger.members(model) if member in ledger.latest), None)
-    report = None if found is None else found.so_far() if found.is_open else found.report
-    if report is None:
-        raise WholebatchError(
-            "this model has taken no step under wholebatch.exact or Exact. Take one, then explain it."
-        )
-    return report
 
 
 def _leave_in_child() -> None:

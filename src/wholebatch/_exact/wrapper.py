@@ -18,11 +18,13 @@ from wholebatch._batchnorm.convert import borrowed, obstacle
 from wholebatch._batchnorm.models import Wrapper, batch_norms
 from wholebatch._distributed import ranks
 from wholebatch._errors import BadValue, WholebatchError
-from wholebatch._exact import fits, gates
 from wholebatch._exact.block import Block, Directory, may_fit, options_for
-from wholebatch._exact.budget import Memory
-from wholebatch._exact.trace.recorder import current
-from wholebatch._torch import internals
+from wholebatch._exact.plan.budget import Memory, Options
+from wholebatch._exact.record import gates
+from wholebatch._exact.record.recorder import current
+from wholebatch._exact.run import fits
+from wholebatch._exact.run.ledger import Ledger, ledger_of
+from wholebatch._torch import dispatch, internals
 from wholebatch._torch.trees import map_tensors, tensors_of
 
 
@@ -136,27 +138,13 @@ class Exact(Wrapper):
     spill: str | None
     shared: tuple[str, ...]
 
-    @internals.uncompiled
+    @internals.breaks_the_graph
     def _run(self, function: Callable[..., Any], args: Any, kwargs: Any, moves: bool = True) -> Any:
-        model = self.module
-        options = options_for(model, self.microbatch, self._wholebatch_memory, self.spill)
-        fit = None
-        if may_fit(options) and current() is None and not gates.is_away() and not internals.is_replaying():
-            call = fits.describe(model, getattr(function, "__func__", None), args, kwargs)
-            fit = gates.admit(options.ledger, call, options.budget)
-            if fit is not None and fit.plain:
-                args, kwargs = _on_device_of(model, (args, kwargs)) if moves else (args, kwargs)
-                return gates.unrecorded(options.ledger, call, fit, lambda: function(*args, **kwargs))
-        with ExitStack() as stack:
-            if ranks.is_running():  # stock's own synchronisation cannot be split, and refuses the CPU
-                for path, layer in batch_norms(self.module):
-                    if isinstance(layer, nn.SyncBatchNorm) and function is self.module and not obstacle(layer):
-                        stack.enter_context(borrowed(layer, path))
-            with Block(model, options, gated=False):
-                if fit is not None and (recorder := current()) is not None:
-                    recorder.scope.expect(fits=True)
-                # No name holds the moved batch, or it would be made whole as the block ends.
-                return _call(function, *(_on_device_of(self.module, (args, kwargs)) if moves else (args, kwargs)))
+        options, call, fit = _admit(self, function, args, kwargs)
+        if fit is None or not fit.plain:
+            return _record(self, options, fit is not None, function, (args, kwargs), moves)
+        args, kwargs = _on_device_of(self.module, (args, kwargs)) if moves else (args, kwargs)
+        return gates.unrecorded(_ledger(self), call, fit, function, args, kwargs)
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -249,6 +237,31 @@ class Exact(Wrapper):
 Exact.__module__ = "wholebatch"
 
 
+@dispatch.never_compiled
+def _admit(
+    wrapper: Exact, function: Callable[..., Any], args: Any, kwargs: Any
+) -> tuple[Options, Any, fits.Fit | None]:
+    options = options_for(wrapper.module, wrapper.microbatch, wrapper._wholebatch_memory, wrapper.spill)
+    if not may_fit(options) or current() is not None or gates.is_away() or internals.is_replaying():
+        return options, None, None
+    call = fits.describe(wrapper.module, getattr(function, "__func__", None), args, kwargs)
+    return options, call, gates.admit(_ledger(wrapper), call, options.budget)
+
+
+@dispatch.never_compiled
+def _record(wrapper: Exact, options: Options, fits: bool, function: Callable[..., Any], given: Any, moves: bool) -> Any:
+    with ExitStack() as stack:
+        if ranks.is_running():  # stock's own synchronisation cannot be split, and refuses the CPU
+            for path, layer in batch_norms(wrapper.module):
+                if isinstance(layer, nn.SyncBatchNorm) and function is wrapper.module and not obstacle(layer):
+                    stack.enter_context(borrowed(layer, path))
+        with Block(wrapper.module, options, gated=False):
+            if fits and (recorder := current()) is not None:
+                recorder.scope.expect(fits=True)
+            # No name holds the moved batch, or it would be made whole as the block ends.
+            return _call(function, *(_on_device_of(wrapper.module, given) if moves else given))
+
+
 def _signature(model: nn.Module) -> inspect.Signature:
     try:
         return inspect.signature(model.forward)
@@ -256,10 +269,16 @@ def _signature(model: nn.Module) -> inspect.Signature:
         return inspect.signature(lambda *args, **kwargs: None)
 
 
+@dispatch.never_compiled
+def _ledger(wrapper: Exact) -> Ledger:
+    return ledger_of(wrapper.module)
+
+
 def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+@dispatch.never_compiled
 def _on_device_of(model: nn.Module, call: Any) -> Any:
     """The batch may stay on the CPU: each micro-batch moves to the model's device as it is needed."""
     device = next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device("cpu"))

@@ -77,6 +77,7 @@ def _run(
     sums: tuple[Tensor, Tensor] | None = None,
     residual: Tensor | None = None,
     bounds: tuple[float, float] | None = None,
+    out: Tensor | None = None,
 ) -> Any:
     """Computes the moments if they are None or, with `dy`, the sums if they are. Returns output, moments and sums."""
     shape, dtype, layout, size = x.shape, x.dtype, layout_of(x), x.numel()
@@ -101,7 +102,7 @@ def _run(
         else:
             at_sums = _pointer(sums[0], row, torch.float32), _pointer(sums[1], row, torch.float32)
     residual = None if residual is None else residual.resolve_neg().contiguous(memory_format=layout)
-    out = torch.empty_like(x) if output else None
+    out = torch.empty_like(x) if output and out is None else out
     kernel.run(
         chosen,
         thread_pool,
@@ -138,9 +139,12 @@ def normalise(
     eps: float,
     residual: Tensor | None = None,
     bounds: tuple[float, float] | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """In the same pass it can add `residual`, and then clamp to `bounds`."""
-    y: Tensor = _run(x, moments, eps, output=True, weight=weight, bias=bias, residual=residual, bounds=bounds)[0]
+    """In the same pass it can add `residual`, and then clamp to `bounds`. `out` is a new tensor that is like `x`."""
+    y: Tensor = _run(x, moments, eps, output=True, weight=weight, bias=bias, residual=residual, bounds=bounds, out=out)[
+        0
+    ]
     return y
 
 

@@ -92,7 +92,7 @@ def _by_plain_operators(moments: Tensor, x: Tensor) -> Tensor:
 
 
 def is_prepared(moments: Tensor) -> bool:
-    return len(moments) == _PREPARED_ROWS
+    return moments.shape[0] == _PREPARED_ROWS
 
 
 def blank_prepared(moments: Tensor, dtype: torch.dtype) -> Tensor:

@@ -40,11 +40,16 @@ class Mode(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """The compiler asks this as it skips a function. With `fullgraph=True` it would then raise, unless told."""
-        count = getattr(_frames, "set_fullgraph_compiled_frame_count", None)
-        if count is not None and count(-1) >= 0:
-            count(1)
+        """The compiler asks this as it skips a function."""
+        excuse_from_compiling()
         return False
+
+
+def excuse_from_compiling() -> None:
+    """With `fullgraph=True`, a compiled function raises if it has compiled nothing, unless told."""
+    count = getattr(_frames, "set_fullgraph_compiled_frame_count", None)
+    if count is not None and count(-1) >= 0:
+        count(1)
 
 
 def never_compiled(function: _Function) -> _Function:
@@ -52,6 +57,25 @@ def never_compiled(function: _Function) -> _Function:
     skip = _frames._FrameAction.SKIP
     _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def passes_through(function: _Function) -> _Function:
+    """Keeps the compiler out of `function` alone. What it calls is compiled, beneath a compiled function."""
+    actions = _frames._FrameAction
+    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
+    return function
+
+
+# None, unless a compiled function is running and nothing has turned the compiler off beneath it.
+compiler_callback: Callable[[], Any] = _frames.get_eval_frame_callback
+
+
+@never_compiled
+def in_a_frame(module: Any) -> Callable[..., Any]:
+    """The compiler skips the frames of PyTorch's own modules, so `torch.compile` puts this one around them."""
+    from torch._dynamo.external_utils import wrap_inline
+
+    return wrap_inline(module)
 
 
 def modes() -> list[Any]:
@@ -73,7 +97,7 @@ leave_function_mode = _C._pop_torch_function_stack
 
 
 def is_recording() -> bool:
-    return any(isinstance(mode, Mode) for mode in map(_C._get_dispatch_stack_at, range(depth())))
+    return depth() > 0 and (isinstance(_C._get_dispatch_stack_at(0), Mode) or any(isinstance(x, Mode) for x in modes()))
 
 
 def set_modes(stack: list[Any]) -> None:
@@ -98,6 +122,12 @@ def push(mode: Mode, highest: int | None = None) -> None:
 def remove(unwanted: Callable[[Any], bool]) -> None:
     set_modes([mode for mode in modes() if not unwanted(mode)])
     _fail_compiled_guards(depth() > 0)
+
+
+def leave_for_this_node() -> None:
+    """From a hook on one of autograd's nodes. The engine puts the thread's state back after each."""
+    if depth() == 1 and isinstance(_C._get_dispatch_stack_at(0), Mode):
+        _C._pop_torch_dispatch_stack(None)
 
 
 def only_observes(mode: Any) -> bool:
@@ -128,9 +158,12 @@ def aside() -> Iterator[None]:
         set_modes(stack)
 
 
-def run(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Calls `function` for real."""
-    return under(only_observes, lambda: function(*args, **kwargs)) if depth() else function(*args, **kwargs)
+def run(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], *, seen: bool = True) -> Any:
+    """Calls `function` for real. Modes that only observe hear of it if it is to be `seen`."""
+    function = getattr(function, "_op", function)  # one frame fewer
+    if depth():
+        return under(only_observes if seen else None, lambda: function(*args, **kwargs))
+    return function(*args, **kwargs)
 
 
 _TRANSFORMS = ("FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "FuncTorchVmapMode")
@@ -150,6 +183,7 @@ class Schema(NamedTuple):
     numbers: frozenset[str]  # arguments in which a Python number is a value, not a size or an axis
     is_view: bool
     has_out: bool
+    takes_lists: bool  # of tensors
 
 
 def schema_of(operator: Any) -> Schema:
@@ -166,6 +200,7 @@ def schema_of(operator: Any) -> Schema:
         frozenset(argument.name for argument in arguments if str(argument.type) in _NUMBERS),
         operator.namespace == "aten" and (aliases or reshapes or name in _UNDECLARED_VIEWS),
         any(argument.is_out for argument in arguments),
+        any("List" in str(argument.type) and "Tensor" in str(argument.type) for argument in arguments),
     )
 
 
@@ -201,6 +236,18 @@ def within(mode: Mode, run: Callable[[], Any]) -> Any:
         return run()
     finally:
         _C._pop_torch_dispatch_stack(None)
+
+
+def by_position(function: Callable[..., Any], names: tuple[str, ...]) -> Callable[..., Any] | None:
+    """The quickest way to call `function` with the arguments of those names, in order. None if it needs the names."""
+    if function is torch.ops.aten.convolution.default:  # its Python binding takes half as long
+        return torch.convolution if names == schema_of(function).arguments else None
+    operator: Any = function
+    if is_operator(function):
+        positional = [argument.name for argument in operator._schema.arguments if not argument.kwarg_only]
+        return operator._op if list(names) == positional[: len(names)] else None
+    code = getattr(function, "__code__", None)
+    return function if code is not None and names == code.co_varnames[: code.co_argcount] else None
 
 
 def is_operator(function: Any) -> bool:

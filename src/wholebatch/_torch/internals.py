@@ -206,6 +206,27 @@ def set_hooks(module: nn.Module, before: Any, after: Any) -> None:
             table[key] = item
 
 
+def original_of(module: nn.Module) -> nn.Module | None:
+    """The module that `torch.compile` was given, if it returned this one."""
+    return module._modules.get("_orig_mod") if type(module).__name__ == "OptimizedModule" else None
+
+
+def modules_of(models: Sequence[nn.Module]) -> list[nn.Module]:
+    """Each module in the models, once, in no set order. `modules()` takes ten times as long, building their names."""
+    found, seen = list(models), set(map(id, models))
+    for module in found:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
+def members_of(modules: Sequence[nn.Module], table: str) -> list[Tensor]:
+    """Each of their own "_parameters" or "_buffers", once."""
+    return list({id(x): x for module in modules for x in getattr(module, table).values() if x is not None}.values())
+
+
 def member_tables(module: nn.Module) -> list[dict[str, Any]]:
     """Everywhere that an instance keeps attributes of its own."""
     own = vars(module)
@@ -254,6 +275,11 @@ def is_under_ddp_join() -> bool:
 def uncompiled(function: _Function) -> _Function:
     """It imports the compiler at the first call."""
     return cast(_Function, _disable_dynamo(function))
+
+
+def breaks_the_graph(function: _Function) -> _Function:
+    """Like `uncompiled`, but what the function calls may be compiled."""
+    return cast(_Function, _disable_dynamo(function, recursive=False))
 
 
 def is_fake(tensor: Tensor) -> bool:

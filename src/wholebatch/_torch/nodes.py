@@ -1,5 +1,6 @@
 """The private PyTorch names for joining a backward pass that someone else has started."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +16,9 @@ running: Callable[[], Any] = _C._current_autograd_node
 keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph  # `retain_graph`
 
 
-def priority(node: Any) -> int:
-    """Of the nodes that are ready, the one with the highest runs first. It is the order in which they were made."""
-    return int(node._sequence_nr())
+Leaf = _C._functions.AccumulateGrad
+# Of the nodes that are ready, the one with the highest runs first. It is the order in which they were made.
+priority: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 
 
 def set_priority(node: Any, value: int) -> None:
@@ -34,7 +35,7 @@ will_run: Callable[[Any], bool] = _C._will_engine_execute_node
 
 
 def accumulates(node: Any) -> bool:
-    return type(node) is _C._functions.AccumulateGrad
+    return type(node) is Leaf
 
 
 def is_custom(node: Any) -> bool:

@@ -22,16 +22,23 @@ _ADDRESS = "const_data_ptr" if hasattr(Tensor, "const_data_ptr") else "data_ptr"
 address_to_read: Callable[[Tensor], int] = operator.methodcaller(_ADDRESS)
 # Only GPU builds have this. Without it, C++ that takes a typed or a writable address still raises, in PyTorch's words.
 _refuse_every_read = getattr(_C, "_set_storage_data_ptr_access_error_msg", None)
+_is_profiling = _C._autograd._profiler_enabled
 
 
-def hollow(
-    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device, nbytes: int, message: str
-) -> tuple[Tensor, Any]:
+def description(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+    return {"size": shape, "stride": strides, "dtype": dtype, "storage_offset": 0, "cuda": device.type == "cuda"}
+
+
+def hollow(described: Any, device: torch.device, nbytes: int, message: str) -> tuple[Tensor, Any]:
     """An ordinary tensor, and its storage, which has no memory. Code that asks for its address raises `message`."""
     storage = _C._construct_storage_from_data_pointer(0, device, nbytes)
-    tensor = torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
+    if described["cuda"]:  # in a third of the time
+        tensor = _C._construct_CUDA_Tensor_From_Storage_And_Metadata(described, storage)
+    else:
+        tensor = torch.empty(0, dtype=described["dtype"], device=device)
+        tensor.set_(storage, 0, described["size"], described["stride"])
     # The profiler notes each tensor's address, and would lose its place at an error.
-    if _refuse_every_read is None or _C._autograd._profiler_enabled():
+    if _refuse_every_read is None or _is_profiling():
         _C._set_throw_on_mutable_data_ptr(tensor)
     else:
         _refuse_every_read(storage._cdata, message)
@@ -64,7 +71,12 @@ def alive(reference: weakref.ref[Any]) -> Any:
 
 def all_alive(references: list[weakref.ref[Tensor]]) -> list[Tensor]:
     """Each tensor that is left, once."""
-    return list({id(tensor): tensor for tensor in map(alive, references) if tensor is not None}.values())
+    found = {}
+    for reference in references:
+        if (tensor := reference()) is not None:
+            _C.TensorBase._fix_weakref(tensor)
+            found[id(tensor)] = tensor
+    return list(found.values())
 
 
 def _references(reference: weakref.ref[Tensor]) -> tuple[int, bool]:
@@ -107,10 +119,9 @@ def end_snapshots() -> None:
         entries = [(alive(source), source, copy) for source, copy in _shared]
         _shared[: len(entries)] = [(source, copy) for _, source, copy in entries if copy() is not None]
     needed = {id(storage) for storage, _, copy in entries if copy() is not None}
-    for storage, _, _ in entries:
-        if storage is not None and id(storage) not in needed:
-            with suppress(RuntimeError):  # someone has resized it meanwhile, and will hear of that when they use it
-                storage.data_ptr()
+    for storage in {id(x): x for x, _, _ in entries if x is not None and id(x) not in needed}.values():
+        with suppress(RuntimeError):  # someone has resized it meanwhile, and will hear of that when they use it
+            storage.data_ptr()
 
 
 def may_be_sharded(tensor: Tensor) -> bool:
@@ -141,6 +152,14 @@ def copy(tensor: Tensor) -> Tensor:
         compact = [1 if stride == 0 else size for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
         return tensor.as_strided(compact, tensor.stride()).clone().expand(tensor.shape) if tensor.numel() else tensor
     return tensor.clone()
+
+
+def move(tensor: Tensor, memory: Tensor) -> None:
+    """Puts a new tensor in those bytes instead, if no other tensor shares its own."""
+    if tensors_on(storage_of(tensor)) == 1 and tensor.is_inference() == memory.is_inference():
+        place = memory.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        if 0 not in tensor.stride() and not (tensor.is_conj() or tensor.is_neg()):
+            assign_data(tensor, place.copy_(tensor))
 
 
 is_lazy_copy = _C._is_cow_tensor

@@ -234,6 +234,7 @@ def _patch_python():
     for name in ("Stream", "Event", "stream", "current_stream", "default_stream", "synchronize"):
         setattr(cuda, name, getattr(streams, name))
     torch.Tensor.record_stream = lambda tensor, stream: tensor.untyped_storage().uses.recorded.add(stream)
+    C._cuda_getCurrentRawStream = lambda _: int(streams.current_stream() is not streams.default)
     cuda.is_current_stream_capturing = lambda: False
     cuda.amp.common.amp_definitely_not_available = lambda: False
     cuda.is_bf16_supported = lambda *_, **__: True

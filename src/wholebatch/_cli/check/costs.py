@@ -31,7 +31,7 @@ from wholebatch._cli.check.results import (
 )
 from wholebatch._cli.memory import PeakMemory
 from wholebatch._cli.networks import resnet
-from wholebatch._exact.budget import free_bytes, size_text
+from wholebatch._exact.plan.budget import free_bytes, size_text
 
 _SMALL = 32, (32, 3, 160, 160)  # the width of a ResNet-50, and its batch
 _FULL = 64, (64, 3, 224, 224)

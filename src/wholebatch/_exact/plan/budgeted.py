@@ -7,10 +7,12 @@ import functools
 import math
 from collections import defaultdict
 
+from wholebatch._exact.graph.nodes import Graph
 from wholebatch._exact.plan import overlap
 from wholebatch._exact.plan.eviction import Evictor, Schedule, Style
-from wholebatch._exact.plan.footprint import Piece
-from wholebatch._exact.plan.outline import Limits, Outline, Plan, Shortfall
+from wholebatch._exact.plan.footprint import Cut
+from wholebatch._exact.plan.plans import Limits, Plan, Shortfall
+from wholebatch._exact.plan.stages import Draft
 from wholebatch._exact.plan.timeline import Timeline
 
 _VARIANTS = ({"patience": 0.5}, {"downstream": 0.25}, {"far": True})
@@ -23,9 +25,9 @@ _IN_FLIGHT = 1 / 8  # of the room, left for copies that run beside the computati
 
 
 @functools.lru_cache(maxsize=256)
-def plan(outline: Outline, real: int, limits: Limits) -> Plan | Shortfall:
+def plan(graph: Graph, real: int, limits: Limits) -> Plan | Shortfall:
     """Only the first `real` nodes are to run. The rest are forecast."""
-    timeline = Timeline(outline, real, limits)
+    timeline = Timeline(graph, real, limits)
     ample = _ample(timeline, 0)
     if max(ample.peaks(), default=0) <= limits.room:
         return ample.plan(limits.room)
@@ -122,13 +124,13 @@ class _Candidate:
             latest.update(dict.fromkeys(draft.stores, index))
         self.work = self.seconds = schedule.seconds  # `widened` adds the calls to the second
 
-    def _pieces(self, index: int) -> dict[int, Piece]:
+    def _cuts(self, index: int) -> dict[int, Cut]:
         slots, drafts = self._timeline.slots, self._drafts
         found = {value: held for value in drafts[index].loads if (held := slots[value].held)}
         return found | {value: (drafts[i].microbatch, drafts[i].batch) for value, i in self._stored_in[index].items()}
 
     def _peak(self, index: int, *, spare: bool = True) -> int:
-        return self._waiting[index] + self._footprint.added(self._drafts[index], self._pieces(index), spare=spare)[0]
+        return self._waiting[index] + self._footprint.added(self._drafts[index], self._cuts(index), spare=spare)[0]
 
     def peaks(self) -> list[int]:
         return [self._peak(index) for index in range(len(self._drafts))]
@@ -138,7 +140,7 @@ class _Candidate:
         return [self._footprint.added(draft, {})[0] for draft in bare]
 
     def widened(self, room: int) -> _Candidate:
-        """Gives each sweep the largest micro-batch that fits. Larger pieces are freed later, by whoever reads them."""
+        """Gives each sweep the largest micro-batch that fits. Larger ones are freed later, by whoever reads them."""
         timeline, drafts = self._timeline, self._drafts
         most = [
             max(min(timeline.nodes[i].microbatch * d.batch // timeline.nodes[i].batch for i in d.nodes), 1)
@@ -158,17 +160,38 @@ class _Candidate:
                 elif draft.microbatch < min(draft.batch, most[index]):
                     grown.append(index)
             growing = grown[::-1]
-        for draft in drafts:
-            shared = sum(timeline.nodes[index].cost.shared for index in draft.nodes) / timeline.machine.memory
-            self.seconds += math.ceil(draft.batch / max(draft.microbatch, 1)) * (
-                shared + len(draft.nodes) * timeline.call
-            )
+        for index, draft in enumerate(drafts):
+            self.seconds += self._narrowed(index, room) if draft.batch else self._calls(draft)
         return self
+
+    def _calls(self, draft: Draft) -> float:
+        """The seconds that each micro-batch of a sweep takes, whatever its size."""
+        timeline = self._timeline
+        shared = sum(timeline.nodes[index].cost.shared for index in draft.nodes) / timeline.machine.memory
+        return shared + sum(timeline.shares[index] for index in draft.nodes) * timeline.call
+
+    def _narrowed(self, index: int, room: int) -> float:
+        """Inputs that wait in smaller micro-batches must be copied together, which may cost more than the calls that
+        it saves. Chooses between the two, and returns the seconds that they take."""
+        draft, timeline, sizes = self._drafts[index], self._timeline, self._footprint.sizes
+        each, widest = self._calls(draft), draft.microbatch
+        waiting = {value: samples * draft.batch / among for value, (samples, among) in self._cuts(index).items()}
+
+        def seconds(microbatch: int) -> float:
+            copied = [sizes[value] for value, samples in waiting.items() if samples < microbatch]
+            calls = math.ceil(draft.batch / microbatch) * (each + len(copied) * timeline.call)
+            return calls + 2 * sum(copied) / timeline.machine.memory
+
+        choices = {widest, *(int(samples) for samples in waiting.values() if 1 <= samples < widest)}
+        for draft.microbatch in sorted(choices, key=lambda microbatch: (seconds(microbatch), -microbatch)):
+            if draft.microbatch == widest or all(self._peak(i) <= room for i in (index, *self._readers[index])):
+                break
+        return seconds(draft.microbatch)
 
     def crowded(self) -> int:
         peaks = self.peaks()
         index = peaks.index(max(peaks))
-        _, node = self._footprint.added(self._drafts[index], self._pieces(index))
+        _, node = self._footprint.added(self._drafts[index], self._cuts(index))
         mirrored = self._timeline.nodes[node].mirrors
         return node if mirrored is None else mirrored
 

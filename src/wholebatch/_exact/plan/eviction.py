@@ -15,7 +15,7 @@ import math
 from bisect import bisect_left
 from typing import NamedTuple
 
-from wholebatch._exact.plan.footprint import Piece
+from wholebatch._exact.plan.footprint import Cut
 from wholebatch._exact.plan.stages import Draft, Goal
 from wholebatch._exact.plan.timeline import Timeline
 
@@ -40,7 +40,7 @@ class Schedule(NamedTuple):
 
 
 def halved(batch: int, halvings: int, most: int) -> int:
-    """Powers of two, so that one sweep's pieces nest in another's."""
+    """Powers of two, so that one sweep's micro-batches nest in another's."""
     return min(batch, most, 1 << max((batch - 1).bit_length() - halvings, 0))
 
 
@@ -49,11 +49,11 @@ class Evictor:
         self.timeline, self.room, self.style = timeline, room, style
         self.stages, self.sizes = timeline.stages, timeline.footprint.sizes
         self.needs = timeline.with_sources(far=style.far)
-        self.pieces: dict[int, Piece] = {value: slot.held for value, slot in enumerate(timeline.slots) if slot.held}
-        self.bytes = sum(self.sizes[value] for value in self.pieces)
+        self.stored: dict[int, Cut] = {value: slot.held for value, slot in enumerate(timeline.slots) if slot.held}
+        self.bytes = sum(self.sizes[value] for value in self.stored)
         self.spilled = {value for value, slot in enumerate(timeline.slots) if slot.spilled}
         self.before = Draft(Goal(0, 0, [], frozenset(), False), 0, 0, ())
-        self.used_in = dict.fromkeys(self.pieces, self.before)  # the last sweep to use each value on the device
+        self.used_in = dict.fromkeys(self.stored, self.before)  # the last sweep to use each value on the device
         self.fetched_in = dict.fromkeys(self.spilled, self.before)
         self.ran = {index for index, node in enumerate(timeline.nodes) if node.repeated}
         self.last_need = [max(self.needs[value][-1:], default=-1) for value in range(len(timeline.slots))]
@@ -62,7 +62,7 @@ class Evictor:
             if slot.split and self._may_go(value):
                 self.ending.setdefault(self.last_need[value], []).append(value)
         self.queue: list[tuple[float, int]] = []  # a score that is no higher than the true one, and the value
-        self._pieces_of: dict[int, Piece] = {}  # of the values that have left the device
+        self._cut_of: dict[int, Cut] = {}  # of the values that have left the device
         self.now, self.seconds = 0, 0.0
 
     def schedule(self, most_seconds: float = math.inf) -> Schedule | None:
@@ -70,7 +70,7 @@ class Evictor:
         timeline, drafts = self.timeline, []
         allowed = _MOST_NODES + _MOST_RUNS * len(timeline.nodes)
         self._retire(self.ending.get(-1, ()))
-        self.queue = [(0.0, value) for value in sorted(self.pieces)]
+        self.queue = [(0.0, value) for value in sorted(self.stored)]
         for now, goal in enumerate(self.stages.goals):
             self.now = now
             while (fits := self._fit(draft := self._draft(goal))) is None:
@@ -96,14 +96,14 @@ class Evictor:
     def _pause(self, idle: Draft) -> None:
         """Python goes on from here, and may ask for anything that it holds."""
         for value in self.timeline.waits:
-            if value in self.pieces:
+            if value in self.stored:
                 self.used_in[value] = idle
             if value in self.spilled:
                 self.fetched_in[value] = idle
 
     def _retire(self, values: list[int] | tuple[()]) -> None:
         for value in values:
-            if value in self.pieces:
+            if value in self.stored:
                 self._drop(value)
             if value in self.spilled:
                 self.spilled.remove(value)
@@ -120,7 +120,7 @@ class Evictor:
         draft = Draft(goal, goal.batch, 0, nodes)
         while waiting:
             for value in stages.splits[waiting.pop()]:
-                if value in self.pieces:
+                if value in self.stored:
                     draft.loads.add(value)
                 elif value in self.spilled:
                     draft.fetches.add(value)
@@ -145,15 +145,15 @@ class Evictor:
         self.used_in.update(dict.fromkeys(draft.loads, draft))
         for value in sorted(made | draft.fetches | draft.loads):
             if self._next_need(value, now + 1) is not None:
-                if value not in self.pieces:
+                if value not in self.stored:
                     self._keep(value, draft)
                 heapq.heappush(self.queue, (0.0, value))
             elif value in draft.loads and self._may_go(value):
                 self._drop(value)
-        pieces = {value: self.pieces.get(value) or self._pieces_of[value] for value in draft.loads}
+        cuts = {value: self.stored.get(value) or self._cut_of[value] for value in draft.loads}
         if self.room == math.inf:
             return True
-        gauge = _Gauge(self, draft, pieces)
+        gauge = _Gauge(self, draft, cuts)
         evicted: list[tuple[int, Draft, bool]] = []
         while gauge.is_over() and (found := self._cheapest()) is not None:
             evicted.append((found[0], self.used_in[found[0]], found[1]))
@@ -186,17 +186,17 @@ class Evictor:
     def _keep(self, value: int, user: Draft) -> None:
         if value in user.frees:
             user.frees.remove(value)
-            self.pieces[value] = self._pieces_of[value]
+            self.stored[value] = self._cut_of[value]
         else:
             user.stores.add(value)
-            self.pieces[value] = user.microbatch, user.batch
+            self.stored[value] = user.microbatch, user.batch
         self.used_in[value] = user
         self.bytes += self.sizes[value]
 
     def _drop(self, value: int) -> None:
         user = self.used_in.pop(value)
         user.stores.remove(value) if value in user.stores else user.frees.add(value)
-        self._pieces_of[value] = self.pieces.pop(value)
+        self._cut_of[value] = self.stored.pop(value)
         self.bytes -= self.sizes[value]
 
     def _evict(self, value: int, spills: bool) -> None:
@@ -212,7 +212,7 @@ class Evictor:
         queue = self.queue
         while queue:
             _, value = heapq.heappop(queue)
-            if value not in self.pieces or not (value in self.stages.maker or self.style.spills):
+            if value not in self.stored or not (value in self.stages.maker or self.style.spills):
                 continue
             need = self._next_need(value, self.now + 1) or len(self.stages.goals)
             worth = self.sizes[value] * (need - self.now) ** self.style.patience
@@ -225,7 +225,7 @@ class Evictor:
 
     def _price(self, value: int, need: int, enough: float) -> tuple[float, bool]:
         """The seconds that evicting it would add, or at least `enough`; and whether it is better spilled."""
-        timeline, stages, pieces, spilled = self.timeline, self.stages, self.pieces, self.spilled
+        timeline, stages, stored, spilled = self.timeline, self.stages, self.stored, self.spilled
         if value in spilled:
             return self.sizes[value] / timeline.bus, False
         spill = 2 * self.sizes[value] / timeline.bus if self.style.spills else math.inf
@@ -237,9 +237,9 @@ class Evictor:
             for source in stages.splits[waiting.pop()]:
                 index = stages.maker.get(source)
                 lasts = index is None or self.last_need[source] >= need
-                if lasts and source in spilled and source not in pieces:
+                if lasts and source in spilled and source not in stored:
                     price += self.sizes[source] / timeline.bus
-                elif not (lasts and source in pieces) and index is not None and index not in seen:
+                elif not (lasts and source in stored) and index is not None and index not in seen:
                     seen.add(index)
                     waiting.append(index)
                     price += timeline.again[index] + timeline.call
@@ -251,7 +251,7 @@ class Evictor:
                     gone = [
                         result
                         for result in stages.nodes[index].outputs
-                        if timeline.reach[result] > self.now and result not in pieces and result not in spilled
+                        if timeline.reach[result] > self.now and result not in stored and result not in spilled
                     ]
                     price += self.style.downstream * timeline.again[index] if gone else 0
                     waiting += gone
@@ -264,15 +264,15 @@ class Evictor:
 class _Gauge:
     """Whether a sweep is over the room. That takes a pass over its nodes, so bounds serve while they can."""
 
-    def __init__(self, evictor: Evictor, draft: Draft, pieces: dict[int, Piece]) -> None:
-        self._evictor, self._draft, self._pieces = evictor, draft, pieces
+    def __init__(self, evictor: Evictor, draft: Draft, cuts: dict[int, Cut]) -> None:
+        self._evictor, self._draft, self._cuts = evictor, draft, cuts
         self._footprint, self._own = evictor.timeline.footprint, draft.stores | draft.loads
         self._room = evictor.room - self._footprint.wholes[evictor.now]
         self._added = self._doubt = 0
         self._measure()
 
     def _measure(self) -> None:
-        self._added, self._doubt = self._footprint.added(self._draft, self._pieces)[0], 0
+        self._added, self._doubt = self._footprint.added(self._draft, self._cuts)[0], 0
 
     def note(self, value: int) -> None:
         """That value has come or gone."""

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from wholebatch._exact.plan.stages import Draft, Stages
 
-Piece = tuple[int, int]  # the samples in each piece of a value that waits, and in all of it
+Cut = tuple[int, int]  # the samples in each micro-batch of a value that waits, and in all of it
 
 
 class Footprint:
@@ -43,17 +43,17 @@ class Footprint:
             self.wholes.append(most)
             self.frees.append(frees)
 
-    def added(self, draft: Draft, pieces: Mapping[int, Piece], *, spare: bool = True) -> tuple[int, int]:
+    def added(self, draft: Draft, cuts: Mapping[int, Cut], *, spare: bool = True) -> tuple[int, int]:
         """The most that `draft` adds to the split values that wait at its start, and the node that is running then."""
         if not draft.batch:
             return 0, next(iter(draft.nodes))
         nodes, slots, sizes = self.stages.nodes, self.stages.slots, self.sizes
         batch, microbatch, stores, frees = draft.batch, draft.microbatch, draft.stores, draft.frees
         share, lone = microbatch / batch, microbatch == 1
-        # A piece of the micro-batch's own size is used as it is, and freed at once. A larger one is freed late.
+        # What is stored in the sweep's own micro-batches is used as it is, and freed at once. Larger ones go late.
         unread, in_place, late = set(draft.fetches), set(), 0.0
         for value in draft.loads:
-            samples, among = pieces.get(value, (microbatch, batch))
+            samples, among = cuts.get(value, (microbatch, batch))
             ours, theirs = microbatch * among, samples * batch
             if ours != theirs:
                 nests = theirs > ours and (samples == among or theirs % ours == 0)

@@ -7,30 +7,27 @@ guess is planned together with the forward, and only the forward is run. A wrong
 
 from __future__ import annotations
 
-from wholebatch._exact.plan.outline import Cost, Node, Outline, Slot
+import functools
 
-# A node's role says what its backward reads. With no role, that is its saved inputs and all its results but the first.
-JOIN = "join"  # makes a value whole
-PASSES = "passes"  # nothing: it hands its gradient on as it is
-BLIND = "blind"  # nothing
-RESULT = "result"  # its result alone
-MOMENTS, NORMALISE = "moments", "normalise"  # BatchNorm's two passes
+from wholebatch._exact.graph.calls import BLIND, JOIN, MOMENTS, NORMALISE, PASSES, RESULT, Cost
+from wholebatch._exact.graph.nodes import Graph, Node, Slot
 
 _LOSS = 4  # a loss on a whole result holds up to this many more of its size: two that it saves, and their gradients
 
 
-def with_future(outline: Outline, reserve: int, lasting: int, backward: bool) -> Outline:
-    """`outline`, a pause in which Python takes `reserve` bytes, and a backward that holds `lasting` throughout."""
-    return _Mirror(outline).build(reserve, lasting, backward)
+@functools.lru_cache(maxsize=256)
+def with_future(graph: Graph, reserve: int, lasting: int, backward: bool) -> Graph:
+    """`graph`, a pause in which Python takes `reserve` bytes, and a backward that holds `lasting` throughout."""
+    return _Mirror(graph).build(reserve, lasting, backward)
 
 
 class _Mirror:
-    def __init__(self, outline: Outline) -> None:
-        self._real, self._nodes, self._slots = outline.nodes, list(outline.nodes), list(outline.slots)
+    def __init__(self, graph: Graph) -> None:
+        self._real, self._nodes, self._slots = graph.nodes, list(graph.nodes), list(graph.slots)
         self._gradients: dict[int, int] = {}
         self._made: set[int] = set()  # the values that need a gradient
 
-    def build(self, reserve: int, lasting: int, backward: bool) -> Outline:
+    def build(self, reserve: int, lasting: int, backward: bool) -> Graph:
         awaiting = self._awaiting() if backward else []
         joined = sum(self._slots[node.outputs[0]].nbytes for node in awaiting if node.role == JOIN)
         # The gradient of a whole result is whole, and stays for as long as it may be needed for a recomputation.
@@ -40,7 +37,7 @@ class _Mirror:
         places = {id(node): index for index, node in enumerate(self._real)}
         for node in reversed(awaiting):
             self._mirror(node._replace(mirrors=places[id(node)]))
-        return Outline(tuple(self._nodes), tuple(self._slots))
+        return Graph(tuple(self._nodes), tuple(self._slots))
 
     def _is_saved(self, value: int) -> bool:
         return self._slots[value].split and self._slots[value].outlives

@@ -14,7 +14,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from wholebatch._exact.plan.outline import Outline, Sweep
+from wholebatch._exact.graph.nodes import Graph
+from wholebatch._exact.plan.plans import Sweep
 
 
 class Goal(NamedTuple):
@@ -52,8 +53,8 @@ class Stages:
     Nodes from `later` on come after all the others.
     """
 
-    def __init__(self, outline: Outline, *, recuts: bool, later: int | None = None) -> None:
-        self.nodes, self.slots = outline
+    def __init__(self, graph: Graph, *, recuts: bool, later: int | None = None) -> None:
+        self.nodes, self.slots = graph.nodes, graph.slots
         self.maker = {value: index for index, node in enumerate(self.nodes) for value in node.outputs}
         self.splits = [tuple(value for value in node.inputs if self.slots[value].split) for node in self.nodes]
         self.recut: set[int] = set()  # values that are read in other micro-batches than they were made in

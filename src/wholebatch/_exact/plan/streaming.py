@@ -8,24 +8,25 @@ from __future__ import annotations
 
 import functools
 
+from wholebatch._exact.graph.nodes import Graph
 from wholebatch._exact.plan import overlap
 from wholebatch._exact.plan.footprint import Footprint
-from wholebatch._exact.plan.outline import Limits, Outline, Plan
+from wholebatch._exact.plan.plans import Limits, Plan
 from wholebatch._exact.plan.stages import Draft, Goal, Stages
 
 _MOST_REPEATED = 12  # cheap operators worth running again to save storing a value: BatchNorm, Swish and dropout make 8
 
 
 @functools.lru_cache(maxsize=256)
-def plan(outline: Outline, limits: Limits) -> Plan:
+def plan(graph: Graph, limits: Limits) -> Plan:
     """With nowhere to spill, as on a CPU with no directory, values wait on the device."""
-    return _Planner(outline).plan(limits)
+    return _Planner(graph).plan(limits)
 
 
 class _Planner:
-    def __init__(self, outline: Outline) -> None:
-        self.stages = stages = Stages(outline, recuts=True)
-        self.nodes, self.slots, self.maker, self.crossing = *outline, stages.maker, stages.crossing
+    def __init__(self, graph: Graph) -> None:
+        self.stages = stages = Stages(graph, recuts=True)
+        self.nodes, self.slots, self.maker, self.crossing = graph.nodes, graph.slots, stages.maker, stages.crossing
         self.stored = {value for value, slot in enumerate(self.slots) if slot.split and value not in self.maker}
         self.made_in: dict[int, Draft] = {}  # the latest sweep to compute each split value
 

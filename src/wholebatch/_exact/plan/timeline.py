@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import NamedTuple
 
+from wholebatch._exact.graph.nodes import Graph
 from wholebatch._exact.plan.footprint import Footprint
-from wholebatch._exact.plan.outline import Limits, Node, Outline
+from wholebatch._exact.plan.plans import Limits
 from wholebatch._exact.plan.stages import Stages
 
 
@@ -20,24 +21,27 @@ class Machine(NamedTuple):
 
 
 _CPU = Machine(1e11, 1e10, 4e-4, 24)  # two cores of a Xeon. A call also costs the efficiency of a larger one
-_GPU = Machine(5e13, 1e12, 2e-5, 8)  # an RTX 4090 or an A100, by published throughputs
+_GPU = Machine(1e14, 9e11, 3e-5, 8)  # an RTX 4090 or an A100, by published throughputs
 _SPILL = {"host": 2e10, "disk": 1e9}  # bytes a second: PCIe 4, and an SSD
+_FUSED = 0.5  # of a light operator's traffic and launch that is left when it shares a kernel: usually two or three do
 _NEAR = 8  # operators, from a value back to a smaller one that is worth keeping in its place
 
 
 class Timeline:
     """Time is counted in goals. Those from `pause` on are only forecast."""
 
-    def __init__(self, outline: Outline, real: int, limits: Limits) -> None:
-        self.stages = stages = Stages(outline, recuts=False, later=real)
-        self.nodes, self.slots, self.limits = *outline, limits
+    def __init__(self, graph: Graph, real: int, limits: Limits) -> None:
+        self.stages = stages = Stages(graph, recuts=False, later=real)
+        self.nodes, self.slots, self.limits = graph.nodes, graph.slots, limits
         self.footprint = Footprint(stages, limits.gradients)
         self.pause = sum(goal.ends[0] < real for goal in stages.goals)
         self.machine = machine = _GPU if limits.accelerator else _CPU
-        self.seconds = [self._seconds(node, node.cost.flops) for node in self.nodes]
-        self.again = [self._seconds(node, node.cost.flops_again) for node in self.nodes]
+        self.shares = [_FUSED if limits.fused and node.cheap else 1.0 for node in self.nodes]
+        self.seconds = [self._seconds(index, node.cost.flops) for index, node in enumerate(self.nodes)]
+        self.again = [self._seconds(index, node.cost.flops_again) for index, node in enumerate(self.nodes)]
         # A step too small to keep the device busy is planned as a larger one of its shape would be.
         self.call = min(machine.call, sum(self.seconds) / max(len(self.nodes), 1) / machine.calls)
+        self.call = machine.call if limits.fused and limits.accelerator else self.call
         self.bus = _SPILL[limits.spill or "host"]
         self.readers: list[list[int]] = [[] for _ in self.slots]
         for index, values in enumerate(stages.splits):
@@ -51,8 +55,10 @@ class Timeline:
         self._sources: dict[bool, dict[int, list[int]]] = {}
         self.reach = self._reach()
 
-    def _seconds(self, node: Node, flops: int) -> float:
-        return max(flops / self.machine.flops, node.cost.traffic / self.machine.memory)
+    def _seconds(self, index: int, flops: int) -> float:
+        return max(
+            flops / self.machine.flops, self.shares[index] * self.nodes[index].cost.traffic / self.machine.memory
+        )
 
     def _keep_everything(self) -> None:
         stages, needs, born = self.stages, self.needs, self.born

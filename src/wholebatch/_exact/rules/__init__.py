@@ -2,7 +2,7 @@
 
 A rule must `need` every argument that carries samples. One that it passes over is taken to be mixed, and an operator
 that mixes samples or has no rule runs whole. So a gap here can cost memory, but never a wrong number. Views need no
-rule: see `layout`.
+rule: see `graph.layout`.
 """
 
 from wholebatch._exact.rules import along, attention, chance, indexing, layers, losses, making, shapes

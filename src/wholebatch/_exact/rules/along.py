@@ -1,7 +1,7 @@
 """Operators that work along named axes: reductions and scans."""
 
-from wholebatch._exact.graph import Summed
-from wholebatch._exact.layout import Split
+from wholebatch._exact.graph.calls import Summed
+from wholebatch._exact.graph.layout import Split
 from wholebatch._exact.rules.elementwise import pointwise
 from wholebatch._exact.rules.step import Mixes, Placement, Step, apart, rule
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch.nn.functional as F
 
-from wholebatch._exact.graph import Summed
+from wholebatch._exact.graph.calls import Summed
 from wholebatch._exact.rules.step import UNUSED, Mixes, Placement, Step, batch_first, rule
 
 _KERNELS = [

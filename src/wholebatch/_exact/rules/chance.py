@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wholebatch._exact.layout import Split
+from wholebatch._exact.graph.layout import Split
 from wholebatch._exact.rules.making import fill_a_blank
 from wholebatch._exact.rules.step import Mixes, Step, rule
 

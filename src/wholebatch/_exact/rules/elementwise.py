@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from wholebatch._exact.layout import Split
+from wholebatch._exact.graph.layout import Split
 from wholebatch._exact.rules.step import UNUSED, Placement, Step, rule
 
 

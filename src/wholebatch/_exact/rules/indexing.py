@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from wholebatch._exact.graph import Summed
-from wholebatch._exact.layout import Split
+from wholebatch._exact.graph.calls import Summed
+from wholebatch._exact.graph.layout import Split
 from wholebatch._exact.rules.step import Mixes, Step, apart, rule
 
 

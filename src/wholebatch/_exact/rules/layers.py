@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wholebatch._exact.graph import Summed
-from wholebatch._exact.layout import Split
+from wholebatch._exact.graph.calls import Summed
+from wholebatch._exact.graph.layout import Split
 from wholebatch._exact.rules.step import UNUSED, Mixes, Placement, Rule, Step, apart, batch_first, rule
 from wholebatch._kernels import dense
 from wholebatch._torch.dispatch import convolution_format
@@ -140,7 +140,7 @@ def _group_norm(step: Step) -> list[Placement]:
 
 @rule("native_batch_norm native_batch_norm_backward cudnn_batch_norm cudnn_batch_norm_backward")
 def _batch_norm(step: Step) -> list[Placement]:
-    """In eval mode, or as InstanceNorm, whose channels are the samples. See `trace.batchnorm` for training mode."""
+    """In eval mode, or as InstanceNorm, whose channels are the samples. See `record.batchnorm` for training mode."""
     backward, native = step.name.endswith("backward"), step.name.startswith("native")
     split = step.same("input", "grad_out", "grad_output")
     if native:

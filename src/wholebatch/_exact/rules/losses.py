@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from wholebatch._exact.graph import PerSample, Summed
-from wholebatch._exact.layout import Split
+from wholebatch._exact.graph.calls import PerSample, Summed
+from wholebatch._exact.graph.layout import Split
 from wholebatch._exact.rules.step import UNUSED, Mixes, Placement, Step, batch_first, rule
 
 _NONE, _MEAN, _SUM = range(3)  # PyTorch's numbers for `reduction`

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from wholebatch._exact.layout import Split
+from wholebatch._exact.graph.layout import Split
 from wholebatch._exact.rules.step import Mixes, Step, rule
 
 LIKE = "empty_like zeros_like ones_like full_like"

@@ -1,6 +1,6 @@
 """Operators that cut, join or pad, and the gradients of views."""
 
-from wholebatch._exact.layout import Split
+from wholebatch._exact.graph.layout import Split
 from wholebatch._exact.rules.step import Mixes, Step, apart, rule
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wholebatch._exact.graph import PerSample, Position, Summed
-from wholebatch._exact.layout import Split
+from wholebatch._exact.graph.calls import PerSample, Position, Summed
+from wholebatch._exact.graph.layout import Split
 
 UNUSED = "unused"  # in place of a Split: a result that only the operator's own backward takes, and ignores
 

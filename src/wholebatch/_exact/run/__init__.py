@@ -1,1 +1,1 @@
-"""Runs recorded operators on real micro-batches."""
+"""Runs lowered sweeps on one step's tensors, and keeps count of the memory that they take."""

@@ -10,8 +10,9 @@ from wholebatch._torch.internals import accumulate_all
 
 
 class Sum:
-    def __init__(self, how: str) -> None:
-        self._how = how
+    def __init__(self, how: str, memory: Tensor | None = None) -> None:
+        """`memory` is for the total, if that has been set aside."""
+        self._how, self._memory = how, memory
         self._parts: list[Tensor] = []
 
     def add(self, part: Tensor, share: float) -> None:
@@ -22,7 +23,9 @@ class Sum:
         elif how in ("max", "min"):
             self._parts = [(torch.maximum if how == "max" else torch.minimum)(parts[0], part) if parts else part]
         elif parts:
-            parts[0].add_(part, alpha=share if how == "mean" else 1)
+            parts[0].add_(part, alpha=share) if how == "mean" else parts[0].add_(part)
+        elif self._memory is not None:
+            parts.append(self._memory.copy_(part))
         else:
             if part.is_floating_point():  # never summed in 16 bits
                 part = part.to(torch.promote_types(part.dtype, torch.float32))
@@ -39,8 +42,10 @@ class Sum:
 
 def add_parts(parts: list[tuple[Sum, Tensor]], share: float) -> None:
     """One operator's parts, such as a weight's and a bias's gradients, in one launch where that can be."""
+    if len(parts) == 1:
+        return parts[0][0].add(parts[0][1], share)
     totals = [total for one, _ in parts if (total := one.running_total()) is not None]
-    if len(totals) == len(parts) > 1:
+    if len(totals) == len(parts):
         accumulate_all(totals, [part for _, part in parts])
     else:
         for one, part in parts:

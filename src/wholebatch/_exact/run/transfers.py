@@ -7,15 +7,16 @@ one's results are waited for late. Both take room on the device, and each sweep 
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from torch import Tensor
 
-from wholebatch._exact.graph import Value
-from wholebatch._exact.plan.outline import Plan, Sweep
-from wholebatch._exact.run.pieces import Pieces
-from wholebatch._exact.spill import Copy, Spill
+from wholebatch._exact.graph.layout import Layout, Region
+from wholebatch._exact.plan.plans import Plan, Sweep
+from wholebatch._exact.run.microbatches import Microbatches
+from wholebatch._exact.run.spill import Copy, Spill
 
 
 class _Fetch(NamedTuple):
@@ -35,10 +36,10 @@ class _InFlight(NamedTuple):
 
 
 class Transfers:
-    def __init__(self, plan: Plan, values: list[Value], spill: Spill) -> None:
-        self._sweeps, self._values = plan.sweeps, values
+    def __init__(self, plan: Plan, layouts: Sequence[Layout], spilled: dict[int, Microbatches], spill: Spill) -> None:
+        self._sweeps, self._layouts, self._spilled = plan.sweeps, layouts, spilled
         self._index = self._behind = 0
-        self._writing: dict[int, Pieces] = {}  # what the present sweep spills
+        self._writing: dict[int, Microbatches] = {}  # what the present sweep spills
         self._sent: deque[_InFlight] = deque()
         self._fetched: dict[_Fetch, _InFlight] = {}
         self._wanted = deque(
@@ -48,16 +49,18 @@ class Transfers:
             for start in range(0, sweep.batch, sweep.microbatch)
             for number in sweep.fetches
         )
-        self._reserve(plan, spill)
+        self.are_planned = bool(self._wanted or plan.spills or spilled) or any(sweep.spills for sweep in plan.sweeps)
+        if self.are_planned:
+            self._reserve(plan, spill)
 
     def _reserve(self, plan: Plan, spill: Spill) -> None:
         added = most = 0
         device = None
         stages: list[Plan | Sweep] = [plan, *plan.sweeps]
         for done in stages:
-            layouts = [self._values[number].layout for number in done.spills]
+            layouts = [self._layouts[number] for number in done.spills]
             device, grown = layouts[0].device if layouts else device, sum(layout.nbytes for layout in layouts)
-            shrunk = sum(self._values[number].layout.nbytes for number in done.forgets)
+            shrunk = sum(self._layouts[number].nbytes for number in done.forgets)
             # A sweep gives back what it reads a micro-batch or two after it has filled as much.
             early = min(2 * done.microbatch / done.batch, 1) if isinstance(done, Sweep) and done.batch else 1
             most = max(most, added + int(max(grown - shrunk * (1 - early), grown * early)))
@@ -65,17 +68,17 @@ class Transfers:
         if device is not None:
             spill.reserve(device, most)
 
-    def begin(self, index: int, writing: dict[int, Pieces]) -> None:
+    def begin(self, index: int, writing: dict[int, Microbatches]) -> None:
         self._index, self._writing, self._behind = index, writing, self._sweeps[index].behind
         self._settle(self._behind)
         self._fetch_ahead()
 
-    def send(self, pieces: Pieces, piece: Tensor) -> bool:
+    def send(self, target: Microbatches, microbatch: Tensor) -> bool:
         """Spills a micro-batch. True if it is still being read, and so must not be overwritten."""
-        late = piece.nbytes <= self._behind
+        late = microbatch.nbytes <= self._behind
         if late:
-            self._settle(self._behind - piece.nbytes)
-        self._sent.append(_InFlight(piece, [pieces.send(piece)]))
+            self._settle(self._behind - microbatch.nbytes)
+        self._sent.append(_InFlight(microbatch, [target.send(microbatch)]))
         if not late:
             self._settle(0)
         self._fetch_ahead()
@@ -98,18 +101,18 @@ class Transfers:
         self._fetch_ahead()
         return tensor
 
-    def _source(self, fetch: _Fetch) -> Pieces | None:
+    def _source(self, fetch: _Fetch) -> Microbatches | None:
         later = fetch.sweep > self._index
-        return (self._writing.get(fetch.number) if later else None) or self._values[fetch.number].spilled
+        return (self._writing.get(fetch.number) if later else None) or self._spilled.get(fetch.number)
 
-    def _range(self, fetch: _Fetch) -> tuple[int, int, int]:
+    def _region(self, fetch: _Fetch) -> Region:
         sweep = self._sweeps[fetch.sweep]
-        return sweep.batch, fetch.start, min(fetch.start + sweep.microbatch, sweep.batch)
+        return Region(sweep.batch, fetch.start, min(fetch.start + sweep.microbatch, sweep.batch))
 
     def _start(self, fetch: _Fetch) -> None:
         source, last = self._source(fetch), fetch.number in self._sweeps[fetch.sweep].forgets
         assert source is not None
-        self._fetched[fetch] = _InFlight(*source.fetch(*self._range(fetch), last=last))
+        self._fetched[fetch] = _InFlight(*source.fetch(self._region(fetch), last=last))
 
     def _fetch_ahead(self) -> None:
         while self._wanted:
@@ -117,8 +120,8 @@ class Transfers:
             until = self._sweeps[self._index : fetch.sweep + 1]
             if any(sweep.batch for sweep in until[1:-1]):
                 return
-            (batch, start, stop), source = self._range(fetch), self._source(fetch)
-            nbytes = self._values[fetch.number].layout.nbytes // batch * (stop - start)
+            (batch, start, stop), source = self._region(fetch), self._source(fetch)
+            nbytes = self._layouts[fetch.number].nbytes // batch * (stop - start)
             held = sum(one.tensor.nbytes for one in self._fetched.values())
             if source is None or not source.has(batch, stop) or held + nbytes > min(sweep.ahead for sweep in until):
                 return

@@ -1,0 +1,177 @@
+"""Where the samples lie in a tensor's memory, and in any view of it.
+
+A (6, 4, 5) result with its samples on axis 0 is 120 numbers: 6 samples of 20. A micro-batch of 2 is then 40 numbers in
+the same order. Every view, however it was made, is only a shape, strides and an offset into those numbers, so one rule
+serves them all: `x.transpose(0, 1)` has the stride 20 on axis 1, so its samples are there, and its micro-batch is the
+same view with 2 in place of 6. Writing through a view is writing to the micro-batch's 40 numbers.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from wholebatch._torch import storage
+
+Sizes = tuple[int, ...]
+
+
+class Split(NamedTuple):
+    """Where a tensor keeps its samples: along `axis`, read as (outer, batch, inner).
+
+    Frames folded into the batch axis make `inner`; time-major folding, or batches joined end to end, make `outer`.
+    """
+
+    axis: int
+    outer: int = 1
+
+
+class Region(NamedTuple):
+    """A micro-batch: the samples from `start` to before `stop`, when the whole is taken as `batch` of them."""
+
+    batch: int
+    start: int
+    stop: int
+
+    def among(self, batch: int) -> Region:
+        """The same part of the whole in finer samples: in frames, say, rather than videos."""
+        return Region(batch, self.start * batch // self.batch, self.stop * batch // self.batch)
+
+
+class View(NamedTuple):
+    """How a tensor reads its storage."""
+
+    shape: Sizes
+    strides: Sizes
+    offset: int
+    dtype: torch.dtype
+    conjugate: bool = False
+    negative: bool = False
+
+    def orders(self, tensor: Tensor) -> bool:
+        """Whether a tensor of this shape has its numbers in this order. The stride of an axis of 1 means nothing."""
+        return all(size == 1 or a == b for size, a, b in zip(self.shape, tensor.stride(), self.strides, strict=False))
+
+    def of(self, memory: Tensor) -> Tensor:
+        """This view of the numbers that begin at `memory`'s first."""
+        if memory.dtype is not self.dtype:
+            memory = memory.as_strided((memory.numel(),), (1,)).view(self.dtype)
+        tensor = memory.as_strided(self.shape, self.strides, memory.storage_offset() + self.offset)
+        return storage.with_flags(tensor, self.conjugate, self.negative) if self.conjugate or self.negative else tensor
+
+
+def view_of(tensor: Tensor) -> View:
+    offset: int = tensor.storage_offset()  # type: ignore[assignment]
+    return View(tensor.shape, tensor.stride(), offset, tensor.dtype, tensor.is_conj(), tensor.is_neg())
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """A dense result. If it is split, its memory is `outer` runs, each of `batch` samples.
+
+    Equal layouts are one object, so that the keys that hold them are quick to look up.
+    """
+
+    view: View
+    device: torch.device
+    nbytes: int
+    batch: int  # 0 if it is not split
+    outer: int
+    numel: int
+    described: Mapping[str, Any]  # the view, as `storage.hollow` takes it
+
+    def with_batch(self, batch: int) -> Layout:
+        return _layout(self.view, self.device, self.nbytes, batch, self.outer)
+
+    def empty(self, view: View | None = None) -> Tensor:
+        view = view or self.view
+        return torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=self.device)
+
+
+_layouts: weakref.WeakValueDictionary[tuple[object, ...], Layout] = weakref.WeakValueDictionary()
+
+
+def _layout(view: View, device: torch.device, nbytes: int, batch: int, outer: int) -> Layout:
+    described = storage.description(view.shape, view.strides, view.dtype, device)
+    new = Layout(view, device, nbytes, batch, outer, math.prod(view.shape), described)
+    return _layouts.setdefault((view, device, batch, outer), new)
+
+
+def layout_of(like: Tensor, device: torch.device, split: Split | None = None, batch: int = 0) -> Layout | None:
+    """The layout of a result shaped `like`, or None if it has gaps or overlaps."""
+    view, expected = View(tuple(like.shape), like.stride(), 0, like.dtype), 1
+    for stride, size in sorted(zip(view.strides, view.shape, strict=True)):
+        if size != 1 and stride != expected:
+            return None
+        expected *= size
+    if split is None:
+        return _layout(view, device, like.nbytes, 0, 1)
+    if view.shape[split.axis] % (split.outer * batch):
+        return None
+    run = view.strides[split.axis] * view.shape[split.axis] // split.outer
+    return _layout(view, device, like.nbytes, batch, expected // run)
+
+
+def run_length(layout: Layout, view: View) -> int:
+    """How many of the view's numbers make one run through all the samples."""
+    return layout.nbytes // layout.outer // view.dtype.itemsize
+
+
+def split_of(layout: Layout, view: View, batch: int) -> Split | None:
+    """Where `view` holds the samples, if each run is taken as `batch` of them. None if it does not keep them apart."""
+    if layout.nbytes % (layout.outer * batch * max(view.dtype.itemsize, layout.view.dtype.itemsize)):
+        return None
+    run = run_length(layout, view)
+    sample, reach, found = run // batch, view.offset % run, None
+    for axis, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
+        if size == 1 or stride % run == 0:
+            continue
+        if found is None and sample % stride == 0 and size * stride % run == 0:
+            found, size = Split(axis, size * stride // run), sample // stride
+        reach += (size - 1) * stride
+    return found if reach < sample and 0 not in view.shape else None
+
+
+def narrowed(layout: Layout, view: View, split: Split, batch: int, samples: int) -> View:
+    """`view` as it reads a micro-batch of that many samples."""
+    run = run_length(layout, view)
+    short = run // batch * samples
+    shape = list(view.shape)
+    shape[split.axis] = shape[split.axis] // batch * samples
+    strides = tuple(stride // run * short if stride % run == 0 else stride for stride in view.strides)
+    return view._replace(shape=tuple(shape), strides=strides, offset=view.offset // run * short + view.offset % run)
+
+
+def coarser_batches(layout: Layout, view: View) -> list[int]:
+    """Fewer, larger samples that `view` may keep apart: the videos, when it unfolds a batch of frames."""
+    run = run_length(layout, view)
+    return [math.gcd(run // stride, layout.batch) for stride in view.strides if 0 < stride < run and run % stride == 0]
+
+
+def flat(dense: Tensor) -> Tensor:
+    """A dense tensor's numbers, in the order of its memory."""
+    return dense.as_strided((dense.numel(),), (1,))
+
+
+def window(dense: Tensor, layout: Layout, region: Region) -> Tensor:
+    """The part of a tensor's memory that holds those samples, as (outer, numbers)."""
+    run = dense.numel() // layout.outer
+    sample = run // region.batch
+    offset = dense.storage_offset() + region.start * sample
+    return dense.as_strided((layout.outer, (region.stop - region.start) * sample), (run, 1), offset)
+
+
+def sliced(whole: Tensor, split: Split, region: Region) -> Tensor:
+    """Those samples of a tensor that exists whole."""
+    (axis, outer), (batch, start, stop) = split, region
+    inner = whole.shape[axis] // (outer * batch)
+    if outer == 1:
+        return whole.narrow(axis, start * inner, (stop - start) * inner)
+    part: Tensor = whole.unflatten(axis, (outer, -1)).narrow(axis + 1, start * inner, (stop - start) * inner)
+    return part.flatten(axis, axis + 1)

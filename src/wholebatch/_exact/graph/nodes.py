@@ -1,0 +1,51 @@
+"""The work that a step has put off, as a graph. Nodes and values are numbered in the order of the program."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from wholebatch._exact.graph.calls import Call, Cost
+from wholebatch._exact.graph.layout import Layout
+
+
+class Node(NamedTuple):
+    """An operator. The planner reads only the numbers, so a forecast can make nodes that have no `call`."""
+
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    batch: int  # 0 if it runs whole
+    microbatch: int  # the most samples that it may take at once
+    cheap: bool
+    backward: bool
+    repeated: bool  # an earlier plan ran it too
+    ordered: bool
+    cost: Cost = Cost()
+    overwrites: int | None = None  # the input whose memory its first output takes, if nothing else needs that
+    role: str = ""  # what its backward is like
+    learns: int = 0  # bytes of its weights that need a gradient
+    mirrors: int | None = None  # in a forecast, the node whose backward it is
+    call: Call | None = None
+    reads: tuple[int | None, ...] = ()  # the value for each of the call's reads. None for a real tensor
+    made: tuple[int | None, ...] = ()  # and for each thing that it makes. None if nobody wants it
+
+
+class Slot(NamedTuple):
+    """A value. If no node makes it, it exists already."""
+
+    nbytes: int
+    split: bool
+    outlives: bool  # something that is not in the graph may yet ask for it
+    held: tuple[int, int] | None = None  # if it is on the device: the samples in each micro-batch, and in all
+    spilled: bool = False
+    gradient: bool = False  # a parameter's
+    interleaved: bool = False  # a range of its samples is not a range of its memory
+    layout: Layout | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Steps that repeat get the same object, so plans and programs are found by its identity."""
+
+    nodes: tuple[Node, ...]
+    slots: tuple[Slot, ...]

@@ -1,0 +1,150 @@
+"""The code that a plan is lowered to. It refers to values by their slots, so it serves every step of its graph.
+
+One sweep of conv, BatchNorm, ReLU, conv, BatchNorm is these lines, which run once for each micro-batch:
+
+    Load   3             the first convolution's output, which was stored
+    Fused  3 -> 6        normalise and ReLU in one kernel                    free 3
+    Run    6 -> 7        the second convolution                              keep 7, free 6
+    Fused  7 -> sum 8    its moments                                         free 7
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from wholebatch._exact.graph.calls import Call
+from wholebatch._exact.graph.layout import Layout, Split, View
+from wholebatch._exact.graph.nodes import Graph
+from wholebatch._exact.plan.plans import Plan, Sweep
+
+
+class Part(NamedTuple):
+    """An operand that is the micro-batch of a split value."""
+
+    slot: int
+    view: View | None  # None if it is held in that view already
+
+
+class Whole(NamedTuple):
+    """An operand that exists whole: a value, or with no `slot` the real tensor that a node was given."""
+
+    slot: int | None
+    node: int
+    read: int
+    view: View | None
+    split: Split | None  # where the micro-batch is to be sliced out of it
+
+
+class Number(NamedTuple):
+    """An operand that is one of the numbers that a node was given."""
+
+    node: int
+    which: int
+
+
+class Result(NamedTuple):
+    slot: int | None  # None if nobody wants it
+    layout: Layout
+    view: View  # of the micro-batch
+    which: int = 0  # among the operator's results
+
+
+class Overwrite(NamedTuple):
+    """An argument that is written in place, and so is a result too."""
+
+    place: int
+    source: Part | Whole
+    slot: int | None
+    copies: bool  # something else needs it as it was
+
+
+class Load(NamedTuple):
+    slot: int
+    view: View | None
+    fetches: bool  # from the spill
+    last: bool
+
+
+class Run(NamedTuple):
+    """One of PyTorch's operators, or one of BatchNorm's passes."""
+
+    node: int
+    call: Call
+    samples: int
+    function: Callable[..., Any]  # takes `arguments` by position
+    arguments: tuple[Any, ...]
+    operands: tuple[tuple[int, Part | Whole | Number], ...]  # each with its place in `arguments`
+    overwrites: tuple[Overwrite, ...]
+    blank: tuple[int, Result] | None  # the place of a new tensor that the operator fills
+    generator: int | None  # and that of its generator
+    results: tuple[Result, ...]
+    sums: tuple[tuple[int, int], ...]  # for each part of a sum: which of the sweep's sums, and which result
+
+
+class Draw(NamedTuple):
+    """A random operator, run for each sample alone, so that it draws the same in whatever micro-batch."""
+
+    each: Run
+    inputs: tuple[tuple[int, Layout], ...]
+    results: tuple[Result, ...]
+
+
+class Kernel(NamedTuple):
+    """A run of light operators, as one kernel."""
+
+    nodes: tuple[int, ...]
+    compiled: Any  # see `_kernels.formula`
+    constants: tuple[Whole | Number | float, ...]
+    totals: tuple[tuple[Result, ...], ...]  # for each of its sums
+
+
+class Fused(NamedTuple):
+    kernel: int  # which of the sweep's
+    shape: tuple[int, ...]
+    operands: tuple[tuple[Part | Whole, bool], ...]  # each with whether it is a gate, to be expanded
+    results: tuple[Result, ...]
+
+
+class Join(NamedTuple):
+    """Makes a split value whole."""
+
+    slot: int
+    layout: Layout
+    takes: bool  # the micro-batch is the whole batch, and nothing else has it
+
+
+Instruction = Load | Run | Draw | Fused | Join
+
+
+class Line(NamedTuple):
+    instruction: Instruction
+    keeps: tuple[int, ...]  # what is then stored or spilled
+    frees: tuple[int, ...]
+
+
+class Total(NamedTuple):
+    """The sums of one operator that is not fused."""
+
+    call: Call
+    hows: tuple[str, ...]
+    results: tuple[Result, ...]
+
+
+class Code(NamedTuple):
+    sweep: Sweep
+    bodies: Mapping[int, tuple[Line, ...]]  # by the samples in the micro-batch, since the last may be short
+    kernels: tuple[Kernel, ...]
+    totals: tuple[Total, ...]
+    nodes: tuple[int, ...]  # that have run when it ends
+    wholes: tuple[int, ...]  # and the whole values that they have made
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    graph: Graph
+    plan: Plan
+    layouts: tuple[Layout, ...]  # for each slot
+    sweeps: tuple[Code, ...]
+    gradients: tuple[int, ...]  # the slots of sums that get their memory before the first sweep

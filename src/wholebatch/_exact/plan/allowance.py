@@ -1,0 +1,136 @@
+"""How many bytes a step may take, given its budget, and what earlier steps have taught."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+
+from wholebatch._errors import WholebatchError
+from wholebatch._exact.plan.budget import Budget, free_bytes, size_text
+from wholebatch._torch import allocator
+
+# Of the budget, for what is not counted: Python's objects, rounding, and on a GPU the gaps between cached blocks.
+_MARGIN = {True: 0.03, False: 0.06}
+# On a CPU, at least this: the kernels that oneDNN compiles on a first step are resident too. But never over a tenth.
+_COMPILED, _MOST_MARGIN = 8 * 2**20, 0.1
+# Of what is free, under "auto". At its defaults, glibc keeps freed blocks of up to 32 MiB.
+_UNTOUCHED = {True: 0.25, False: 0.1}
+# On the least budget that an error names, since backward may have only been forecast. With a spill, as an accelerator
+# always has, the least is one sweep's working set, which the forecast guesses less well.
+_HEADROOM = {True: 1.08, False: 1.2}
+_CACHED = 1.2  # what CUDA's allocator reserves for an unsplit step, over what that holds. ResNet-50's is 1.15
+_STEADY = 0.01  # of the budget, left unplanned so that a plan still serves when a step has a few more boxes
+_AFTER_RUNNING_OUT = 0.7
+_MOST_LESSONS = 64
+DRAWN_WHOLE = 1 / 8  # of the budget, for random numbers
+
+
+class OverBudget(WholebatchError):
+    """Only so that the step can be undone on the way out."""
+
+
+class Lesson(NamedTuple):
+    """From the last step that began alike."""
+
+    unsplit: int = 0
+    reserve: int = 0  # whole tensors took this much, and stored values had to go for them
+
+
+class Allowance:
+    def __init__(self) -> None:
+        self.budget: Budget | None = None
+        self._on_cpu, self._free, self._ceiling = True, 0, math.inf
+        self._device, self._gradients = torch.device("cpu"), 0
+        self._lessons: dict[Hashable, Lesson] = {}
+        self._largest: dict[Budget | None, int] = {}  # the most that a training step has been allowed
+        self.begin(self._device, 0)
+
+    def begin(self, device: torch.device, gradients: int) -> None:
+        self._device, self._gradients, self._on_cpu = device, gradients, device.type == "cpu"
+        self._measured = False
+        self._opening: Hashable = None
+        self.lesson = Lesson()
+        self.crowded = False  # stored values have gone to make room for whole ones
+        self.owed: tuple[int, str] = 0, ""  # the most that was taken before the budget was known, and for what
+
+    def recall(self, opening: Hashable) -> None:
+        if self._opening is None:
+            self._opening, self.lesson = opening, self._lessons.get(opening, Lesson())
+
+    def learn(self, unsplit: int, real: int, *, trained: bool) -> None:
+        reserve = max(self.lesson.reserve, real * 9 // 8 if self.crowded else 0)
+        self._lessons.pop(self._opening, None)
+        self._lessons[self._opening] = Lesson(unsplit, reserve)
+        if len(self._lessons) > _MOST_LESSONS:
+            del self._lessons[next(iter(self._lessons))]
+        if trained and self.budget is not None and self.budget.share:
+            self._largest[self.budget] = max(self._largest.get(self.budget, 0), self.limit(unsplit))
+
+    @property
+    def customary(self) -> int:
+        """The most that a training step has been allowed under this share."""
+        return self._less_margin(self._largest.get(self.budget, 0))
+
+    def forget_free(self) -> None:
+        self._measured = False
+
+    def _measure(self) -> None:
+        """The figure stays as it was while that is safe and not too mean, so that plans stay too."""
+        free, spare = free_bytes(self._device) - self._gradients, _UNTOUCHED[self._on_cpu]
+        if not free * (1 - 2 * spare) <= self._free <= free * (1 - spare / 2):
+            self._free = max(int(free * (1 - spare)), 1)
+        self._measured = True
+
+    def limit(self, unsplit: int) -> int:
+        """The budget in bytes, for a step that would take `unsplit`."""
+        budget = self.budget or Budget()
+        if budget.is_auto and not self._measured:
+            self._measure()
+        return int(min(self._free, self._ceiling) if budget.is_auto else budget.nbytes or budget.share * unsplit)
+
+    def _margin(self, nbytes: float) -> float:
+        return max(_MARGIN[self._on_cpu], min(_COMPILED / max(nbytes, 1), _MOST_MARGIN) * self._on_cpu)
+
+    def _less_margin(self, nbytes: int) -> int:
+        return int(nbytes * (1 - self._margin(nbytes)))
+
+    def usable(self, unsplit: int) -> int:
+        return self._less_margin(self.limit(unsplit))
+
+    def steady(self, unsplit: int) -> int:
+        return int(self.limit(unsplit) * _STEADY)
+
+    def enough_for(self, least: int, *, draws: bool) -> int:
+        """The budget to name, for a step that needs that many usable bytes."""
+        return math.ceil(least * _HEADROOM[self._on_cpu] / (1 - self._margin(least) - _STEADY - DRAWN_WHOLE * draws))
+
+    def holds(self, unsplit: int) -> bool:
+        """Whether such a step fits unsplit."""
+        reserved = unsplit * (_CACHED if allocator.is_caching(self._device) else 1)
+        return self.budget is not None and (self.budget.share == 1 or reserved <= self.usable(unsplit))
+
+    def ran_out(self, peak: int) -> None:
+        self._ceiling = min(self._ceiling, self._free, peak) * _AFTER_RUNNING_OUT
+
+    def excuses(self, least: int, *, trains: bool) -> bool:
+        """A share is chosen for the training step. Validation, or an epoch's short last batch, must not end the run."""
+        return bool(self.budget and self.budget.share and (not trains or least <= self.customary))
+
+    def refusal(self, least: int, cause: str, unsplit: int, *, draws: bool, partial: bool, spills: bool) -> OverBudget:
+        budget, limit = self.budget or Budget(), size_text(self.limit(unsplit))
+        least = self.enough_for(least, draws=draws)
+        size, share = size_text(least, up=True), math.ceil(1000 * least / max(unsplit, 1)) / 1000
+        if budget.is_auto:
+            start = f"only {limit} is free for this step on {self._device}"
+            remedies = ["Free some memory", "use a smaller batch"]
+        else:
+            given = f"{budget.share:g} of the unsplit step's memory, {limit}," if budget.share else limit
+            start = f"a budget of {given} cannot be met"
+            remedies = [f'Pass memory="{size.replace(" ", "")}"', *[f"memory={min(share, 1.0)}"] * (budget.share > 0)]
+        rest = " That is for the step up to here, where values are needed: the rest may need more." * partial
+        spill = " A spill directory may lower it." * (not spills)
+        need = f"The least that would do is {size}, which is set by {cause}.{rest}"
+        return OverBudget(f"{start}. {need} {', or '.join(remedies)}.{spill}")

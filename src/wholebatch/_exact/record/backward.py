@@ -1,0 +1,162 @@
+"""Records a backward pass, which autograd runs as it always does, but on stand-ins.
+
+Three things are arranged here. A backward pass that starts after the block has no recorder, so each of the block's
+nodes is given a hook that resumes recording. Autograd writes each `.grad` as soon as it can, which would force a sweep
+for each parameter, so those nodes are made to wait until all of the block's backward has been recorded. And at that
+point every gradient is computed, before any node from outside the block can meet a stand-in.
+"""
+
+from __future__ import annotations
+
+import weakref
+from bisect import bisect
+from typing import Any
+
+from torch import Tensor
+
+from wholebatch._exact.record import extensions
+from wholebatch._exact.record.hooks import RESUMES, Hooks
+from wholebatch._exact.record.recording import Recording
+from wholebatch._exact.record.scope import Scope
+from wholebatch._exact.record.standins import Buffer, StandIn, make_real, mark_of, tensors_in
+from wholebatch._torch import dispatch, nodes
+
+# Keys in a node's metadata, so that a graph that is kept for a second backward pass is not hooked twice.
+_DELIVERS, _GUARDED = "wholebatch delivers", "wholebatch guards"
+
+passes: weakref.WeakValueDictionary[int, Pass] = weakref.WeakValueDictionary()  # autograd holds each while it runs
+
+
+class Pass:
+    """One run of autograd's engine. A reentrant checkpoint nests one in another."""
+
+    def __init__(self, recorder: Recording, inherited: bool, *, foreign: bool = False) -> None:
+        self.foreign = foreign  # it is another model's, and is joined only to keep the ranks in step
+        self.recorder, self.task = recorder, nodes.task()
+        self.inherited = inherited  # the recorder was there when backward was called, so every node has it
+        self._outer = recorder.pending.backward
+        self.nested = self._outer() is not None
+        self.is_computed = False  # every gradient is real
+        self.ours: set[Any] = set()
+        self.last: dict[int, tuple[int, Any]] = {}  # for each block: its last node's priority, and the hook there
+        self._delayed: list[Any] = self._outer()._delayed if self.nested else []  # both may reach one parameter
+        passes[self.task], recorder.pending.backward = self, weakref.ref(self)
+        nodes.at_end_of_backward(self._finish)
+
+    def visit(self, root: Any, scope: Scope, hooks: Hooks) -> None:
+        """Prepares all the nodes that a gradient from `root` can reach."""
+        if root is None or root in self.ours or nodes.accumulates(root):
+            return
+        self.is_computed = False
+        floor = 0 if self.nested else min(scope.floor, nodes.priority(root))
+        found, sharded = [root], False
+        leaves: dict[Any, int] = {}  # each with the priority of the last node that it waits for
+        self.ours.add(root)
+        for node in found:
+            sharded |= _guard(node)
+            for source, _ in node.next_functions:
+                if type(source) is nodes.Leaf:
+                    leaves[source] = min(nodes.priority(node), leaves.get(source, nodes.FIRST))
+                elif source is None or source in self.ours:
+                    continue
+                elif nodes.priority(source) >= floor:
+                    found.append(source)
+                else:  # on another device's thread, it may run before the block's last node has
+                    if RESUMES not in source.metadata and _DELIVERS not in source.metadata:
+                        source.metadata[_DELIVERS] = source.register_prehook(_real_gradients)
+                    continue
+                self.ours.add(source)
+        # A hook may look at the `.grad` of later layers, so those are written before it, at the price of a plan. Not
+        # among ranks, whose hooks may differ: DDP must send each gradient at the same point on all.
+        stops = (
+            [] if scope.synchronised else sorted(nodes.priority(node) + 1 for node in found if nodes.is_hooked(node))
+        )
+        for leaf, user in leaves.items():
+            _delay(leaf, nodes.FIRST if sharded else [floor, *stops][bisect(stops, user)])
+        self._delayed += leaves
+        if not self.inherited:
+            for node in found:
+                hooks.on_node(node)
+        if not self.nested:
+            last = min((node for node in found if node is root or nodes.will_run(node)), key=nodes.priority)
+            if floor not in self.last or nodes.priority(last) < self.last[floor][0]:
+                if floor in self.last:
+                    self.last[floor][1].remove()
+                self.last[floor] = nodes.priority(last), last.register_hook(_after_last)
+
+    def _finish(self) -> None:
+        if not self.nested:
+            for leaf in self._delayed:
+                _restore(leaf)
+            for _, hook in self.last.values():
+                hook.remove()
+            self.recorder.pending.end(after_backward=True)
+            if not self.inherited:  # under create_graph=True, the gradients have a history of their own
+                self.recorder.hook_results(always=True)
+            extensions.stop()
+        self.recorder.pending.backward = self._outer
+
+
+def _after_last(outgoing: Any, incoming: Any) -> None:
+    """The node is done with the gradients that it was given. They are as large as its output, and stay unmade."""
+    if (found := passes.get(nodes.task())) is not None:
+        with dispatch.without_torch_function():
+            spent = set(map(mark_of, tensors_in(incoming))) - set(map(mark_of, tensors_in(outgoing)))
+        found.recorder.pending.settle(gradients=True, leaving=spent)
+        found.is_computed = len(found.last) == 1 and not found.nested
+
+
+def _stand_ins(tensors: Any) -> list[Tensor]:
+    with dispatch.without_torch_function():
+        return [tensor for tensor in tensors_in(tensors) if type(mark_of(tensor)) is Buffer]
+
+
+def _real_gradients(gradients: Any) -> None:
+    found = passes.get(nodes.task())
+    if waiting := _stand_ins(gradients):
+        make_real(waiting) if found is None else found.recorder.pending.read(waiting)
+    if found is not None and not found.inherited:  # an optimizer may step in this node's hooks, with no recorder there
+        found.recorder.pending.before_writing()
+
+
+def _guard(node: Any) -> bool:
+    """Sees that compiled code gets real tensors. Returns whether the node is FSDP's, which needs `.grad` in time."""
+    custom = nodes.is_custom(node)
+    if not (custom or nodes.is_compiled(node)):
+        return False
+    if _GUARDED not in node.metadata:
+        node.metadata[_GUARDED] = True
+        node.register_prehook(_before_compiled if nodes.is_compiled(node) else lambda _: extensions.start())
+    return custom and node.name() == "RegisterPostBackwardFunctionBackward"
+
+
+def _before_compiled(gradients: Any) -> None:
+    make_real(gradients)
+    if (found := passes.get(nodes.task())) is not None:
+        found.recorder.whole_in = nodes.running()
+
+
+def _delay(leaf: Any, priority: int) -> None:
+    """Makes a node that writes `.grad` wait for all nodes above `priority`, and take a real gradient."""
+    nodes.set_priority(leaf, min(priority, nodes.priority(leaf)))
+    if _DELIVERS not in leaf.metadata:
+        leaf.metadata[_DELIVERS] = leaf.register_prehook(_before_accumulating)
+
+
+def _restore(leaf: Any) -> None:
+    nodes.set_priority(leaf, nodes.FIRST)
+    if (handle := leaf.metadata.pop(_DELIVERS, None)) is not None:
+        handle.remove()
+
+
+def _before_accumulating(gradients: Any) -> None:
+    found, leaf = passes.get(nodes.task()), nodes.running()
+    idle = found is not None and found.is_computed and found.recorder.pending.is_idle
+    if idle and type(leaf.variable.grad) is not StandIn:  # the recorder would only pass each operator on
+        extensions.stop()
+        return dispatch.leave_for_this_node()
+    if found is None:  # nothing else will
+        _restore(leaf)
+    # The input of a reentrant checkpoint is a leaf too, and its gradient goes on to earlier layers.
+    if not (_stand_ins([leaf.variable]) and dispatch.depth()):
+        _real_gradients((gradients, leaf.variable.grad))

@@ -1,0 +1,231 @@
+"""BatchNorm in training mode, as the four passes. Two of them are sums over the batch, and two are per sample.
+
+Stock layers, converted layers and bare calls of `F.batch_norm` all arrive here, each as the operators that it
+dispatches. Each function returns `NotImplemented` if the call is not one to split.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wholebatch._batchnorm import fairscale, normalise
+from wholebatch._batchnorm.layer import Layer
+from wholebatch._batchnorm.pause import is_paused
+from wholebatch._batchnorm.running import Running
+from wholebatch._batchnorm.tracker import Tracker, find
+from wholebatch._exact.record.recording import Recording
+from wholebatch._exact.record.scope import running_locals, running_module
+from wholebatch._exact.record.standins import Buffer, mark_of, marks_of
+from wholebatch._exact.record.updates import Update
+from wholebatch._exact.rules import passes
+from wholebatch._exact.rules.operators import Operator
+from wholebatch._exact.run.values import Value
+from wholebatch._kernels import backends, portable
+from wholebatch._kernels.moments import count_of, working_dtype
+from wholebatch._torch import dispatch, internals, storage
+
+_STOCK = Tracker()  # for stock layers, which never communicate
+_MOST_UPDATES = 1024  # that may wait, in a loop that neither reads the statistics nor calls backward
+
+
+def _normalised(
+    recorder: Recording,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    mask: Tensor | None = None,
+    pool: Callable[[], Callable[[Tensor], Tensor]] | None = None,
+) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The output, the moments, and those as the passes take them."""
+    start = recorder.start_at_layer("x", x)
+    moments = recorder.defer(passes.MOMENTS, {"x": x, "mask": mask}, start)
+    if moments is NotImplemented:
+        return None
+    if pool is not None:
+        moments = recorder.call(passes.POOL_MOMENTS, {"moments": moments, "pool": pool()})
+    ready = _ready(recorder, moments, x, eps)
+    arguments = {"x": x, "moments": ready, "weight": weight, "bias": bias, "eps": eps}
+    return recorder.call(passes.NORMALISE, arguments, start), moments, ready
+
+
+def _ready(recorder: Recording, moments: Tensor, x: Tensor, eps: float) -> Tensor:
+    if backends.kernels_on(x.device, x.dtype) or portable.is_prepared(moments):
+        return moments
+    table: Tensor = recorder.call(passes.PREPARED, {"moments": moments, "eps": eps, "dtype": working_dtype(x)})
+    return table
+
+
+def _gradients(
+    recorder: Recording,
+    arguments: dict[str, Any],
+    weight: Tensor | None,
+    needs_dx: bool,
+    pool: Callable[..., Any] | None = None,
+) -> tuple[Any, Tensor, Tensor]:
+    """dx, Σdy and Σdy·x̂."""
+    table = arguments["moments"] = _ready(recorder, arguments["moments"], arguments["x"], arguments["eps"])
+    sums = totals = recorder.call(passes.GRADIENT_SUMS, arguments)
+    if pool is not None:
+        totals = recorder.call(passes.POOL_SUMS, {"sum_dy": sums[0], "sum_dy_xhat": sums[1], "pool": pool})
+    rest = {"weight": weight, "sum_dy": totals[0], "sum_dy_xhat": totals[1]}
+    operator = passes.INPUT_GRADIENT
+    if needs_dx and portable.is_prepared(table):
+        gain, slope, offset = recorder.call(passes.COEFFICIENTS, {"table": table, **rest})
+        operator, rest = passes.COMBINED, {"gain": gain, "slope": slope, "offset": offset}
+    return recorder.call(operator, arguments | rest) if needs_dx else None, sums[0], sums[1]
+
+
+def _stock_layer(recorder: Recording, layer: Any, key: str, buffer: Tensor) -> Any:
+    """`layer`, if it is a stock one of the model's and `buffer` is its own. It is given a converted layer's rules."""
+    if not isinstance(layer, internals.StockBatchNorm) or isinstance(layer, Layer) or getattr(layer, key) is not buffer:
+        return None
+    return layer if recorder.scope.owns(layer) and not internals.is_transforming() else None
+
+
+def _counts(layer: nn.Module) -> bool:
+    # fairscale's checkpoints move a stock layer's update into the recomputation.
+    repeats = internals.is_replaying() and not fairscale.is_patched(layer)
+    return not (repeats or is_paused(layer) or internals.is_inferring_shapes())
+
+
+def note_count(recorder: Recording, counter: Tensor) -> Any:
+    """A stock layer raises its counter before it normalises. That is taken back unless an update is to follow.
+
+    Returns the layer if one is.
+    """
+    names = running_locals()
+    layer = _stock_layer(recorder, names.get("self"), "num_batches_tracked", counter)
+    if layer is None:
+        return None
+    x = next((item for item in names.values() if isinstance(item, Tensor) and item.dim() > 1), None)
+    count = 2 if x is None or not x.shape[1] else count_of(x)
+    if x is not None and count == 1:
+        raise normalise.one_value(recorder.scope.path_of(layer), x.shape)
+    if count and _counts(layer):
+        return layer
+    recorder.scope.ledger.fits.plain = False  # left to itself, the layer would update
+    recorder.pending.put_off(Update([], Running(layer.running_mean, layer.running_var, counter, None), _STOCK, True))
+    return None
+
+
+def _stock_forward(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> Any:
+    x, weight, bias, mean, variance, training, momentum, eps = arguments.values()
+    if not (training and x.is_floating_point() and count_of(x) > 1) or (mean is None) != (variance is None):
+        return NotImplemented
+    dtype, place = working_dtype(x), (x.device, x.shape[1:2])
+    for given in (weight, bias, mean, variance):
+        if given is not None and ((given.device, given.shape) != place or given.dtype not in (dtype, x.dtype)):
+            return NotImplemented  # stock's kernel will say what is wrong
+    if mean is not None and (type(mark_of(mean)) is Buffer or type(mark_of(variance)) is Buffer):
+        return NotImplemented
+    layer, recorder.counted = recorder.counted, None
+    counted = layer is not None and layer.running_mean is mean
+    if not counted:
+        layer = None if mean is None else _stock_layer(recorder, running_module(), "running_mean", mean)
+    if found := _normalised(recorder, x, weight, bias, eps):
+        y, moments, ready = found
+        saved = recorder.call(passes.STATISTICS, {"moments": ready, "eps": eps, "dtype": dtype, "width": x.shape[1]})
+        reserve = [torch.empty(0, dtype=torch.uint8, device=x.device)] if operator.name == "cudnn_batch_norm" else []
+        results = y, *saved, *reserve
+    elif layer is not None:  # whole, but its update follows the same rules
+        moments, *scratch = portable.blank_moments(x, mean.dtype)
+        swapped = dict(zip(arguments, (x, weight, bias, *scratch, True, 1.0, eps), strict=True))
+        results = recorder.run_whole(operator, swapped)
+    else:
+        return NotImplemented
+    if mean is not None and (layer is None or counted or _counts(layer)):
+        running = Running(mean, variance, layer.num_batches_tracked if counted else None, momentum)
+        _put_off(recorder, Update([moments], running, None if layer is None else _STOCK, counted))
+    return results
+
+
+def _put_off(recorder: Recording, update: Update) -> None:
+    pending = recorder.pending
+    for mark in set(marks_of(update.buffers())):
+        # Bare calls are applied before layers' updates, so one that follows a layer's must wait for it.
+        if mark is not pending or (update.tracker is None and any(other.tracker for other in pending.updates)):
+            mark.flush() if type(mark) is not Buffer else pending.read(update.buffers())
+    pending.put_off(update)
+    if len(pending.updates) >= _MOST_UPDATES:
+        pending.flush()
+
+
+def _stock_backward(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> Any:
+    if operator.name == "native_batch_norm_backward":
+        dy, x, weight, _, _, mean, invstd, training, eps, wanted = arguments.values()
+    else:
+        x, dy, weight, _, _, mean, invstd, eps = list(arguments.values())[:8]
+        training, wanted = True, [True] * 3
+    if not training:
+        return NotImplemented
+    marks = [mark_of(tensor) for tensor in (mean, dy, x)]
+    if Buffer not in map(type, marks) and (weight is None or weight.dtype == mean.dtype):
+        return NotImplemented
+    maker = marks[0].value.maker if type(marks[0]) is Buffer and marks[0].value is not None else None
+    if maker is not None and maker.call.name == passes.STATISTICS.name and type(source := maker.inputs[0]) is Value:
+        moments = recorder.pending.stand_in(source, marks[0].scope, True)
+    elif (found := recorder.defer(operator, arguments)) is not NotImplemented:  # InstanceNorm
+        return found
+    else:
+        given = {"mean": mean, "invstd": invstd, "count": count_of(x), "eps": eps}
+        moments = recorder.call(passes.FROM_STATISTICS, given)
+    dx, sum_dy, sum_dy_xhat = _gradients(
+        recorder, {"dy": dy, "x": x, "moments": moments, "eps": eps}, weight, wanted[0]
+    )
+    return dx, sum_dy_xhat if wanted[1] else None, sum_dy if wanted[2] else None
+
+
+def _converted_forward(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> Any:
+    x, weight, bias, eps, handle, mask = arguments.values()
+    tracker = None if handle is None else normalise.tracker_of(handle)
+    pool = None if tracker is None else lambda: normalise.pooling_moments(tracker, x.shape, x.dtype, mask is not None)
+    synchronised = tracker is not None and tracker.settings.peers("full") is not None
+    recorder.scope.synchronised |= synchronised
+    recorder.scope.ledger.fits.plain &= not synchronised  # see `Recording.hook_results`
+    found = _normalised(recorder, x, weight, bias, eps, mask, pool)
+    if found is None and synchronised:
+        recorder.pending.flush()
+    return found[:2] if found else NotImplemented
+
+
+def _converted_backward(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> Any:
+    dy, x, moments, weight, eps, needs_dx, handle = arguments.values()
+    pool = None if handle is None else normalise.pooling_sums(normalise.tracker_of(handle), x.shape[1])
+    if not any(type(mark_of(tensor)) is Buffer for tensor in (dy, x)):
+        if pool is not None:
+            recorder.pending.flush()
+        return NotImplemented
+    dx, *sums = _gradients(recorder, {"dy": dy, "x": x, "moments": moments, "eps": eps}, weight, needs_dx, pool)
+    return dx if needs_dx else torch.empty(0, dtype=x.dtype, device=x.device), *sums
+
+
+def _record(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> Any:
+    """A converted layer decides now whether this forward counts, and for which window. Only the arithmetic waits."""
+    handle, moments, _, mean, variance, counter, momentum, grad_enabled, _ = arguments.values()
+    pending, tracker = recorder.pending, find(handle)
+    if tracker is None or tracker.settings.peers("running"):  # its update is a collective, which must keep its place
+        if tracker is not None:
+            pending.flush()
+        return NotImplemented
+    last = pending.updates[-1] if pending.updates else None
+    if last and last.tracker is None and storage.storage_of(last.running.mean) is storage.storage_of(moments):
+        (moments,) = pending.updates.pop().moments  # the portable path gets them as a bare call's running statistics
+    if type(mark_of(moments)) is not Buffer:
+        return NotImplemented
+    if tracker.counts(grad_enabled) and (due := dispatch.within(recorder, lambda: tracker.add(moments))):
+        _put_off(recorder, Update(due, Running(mean, variance, counter, momentum), tracker))
+    return None
+
+
+EXPANSIONS: dict[str, Callable[[Recording, Operator, dict[str, Any]], Any]] = {
+    **dict.fromkeys(("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"), _stock_forward),
+    **{f"{kind}_batch_norm_backward": _stock_backward for kind in ("native", "cudnn", "miopen")},
+    "wholebatch::forward": _converted_forward,
+    "wholebatch::backward": _converted_backward,
+    "wholebatch::record": _record,
+}

@@ -1,0 +1,87 @@
+"""Puts one call of an operator off, and makes the stand-ins for its results. This is most of what recording costs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from wholebatch._exact.graph.layout import Layout
+from wholebatch._exact.record import starts
+from wholebatch._exact.record.cursor import Source, tensors_by_position
+from wholebatch._exact.record.pending import Pending
+from wholebatch._exact.record.scope import Scope
+from wholebatch._exact.record.standins import MARK, Buffer
+from wholebatch._exact.rules.calls import Start
+from wholebatch._exact.rules.operators import Operator
+from wholebatch._exact.run.values import Binding
+from wholebatch._torch.storage import base_of, storage_of
+
+
+def defer(
+    pending: Pending, scope: Scope, operator: Operator, arguments: dict[str, Any], start: Start | None, backward: bool
+) -> Any:
+    """Stand-ins for the operator's results, or `NotImplemented` if it must run now."""
+    if expected := pending.cursor.expects(operator, arguments, start):
+        tensors = expected[2]
+    elif (positions := tensors_by_position(arguments)) is not None:
+        tensors = list(positions.values())
+    else:
+        return NotImplemented
+    marks: list[Any] = []
+    sources: list[Source] = []
+    fed, loose, split = False, True, False
+    for tensor in tensors:
+        marks.append(mark := getattr(storage_of(tensor), MARK, None))
+        if mark is None:
+            sources.append(None)
+        elif type(mark) is Buffer and (value := mark.value) is not None:
+            sources.append((value.layout, tensor.storage_offset()))  # type: ignore[arg-type]
+            fed, loose = True, loose and value.loose
+            if value.layout.batch and not split:  # it takes the settings of the block that its samples came from
+                scope, split = mark.scope, True
+        else:  # running statistics that await an update, or a tensor whose storage has since become real
+            pending.read([tensor])
+            return defer(pending, scope, operator, arguments, start, backward)
+    if not fed and start is None:
+        return NotImplemented
+    known = pending.cursor.advance(expected, sources, scope.grain) if expected else None
+    call, reads = known or pending.cursor.branch(operator, arguments, start, sources, scope.grain)
+    if call is None:
+        return NotImplemented
+    grows = start is not None and start.grows
+    # The gradient of `as_strided`, which is how channels-last is pooled, starts as zeros that are then copied into.
+    sized = call.blank and not operator.name.endswith("_like")
+    from_little = grows or (sized and not (backward and split and tensors[0].numel() == call.made[0].layout.numel))
+    if from_little and call.batch and starts.is_small(call.made[0].layout.nbytes, scope, backward):
+        return NotImplemented
+    layout = call.made[0].layout
+    aside = layout.described["cuda"] and pending.streams.note(layout.device)
+    inputs, learns, parameter = [], 0, 0
+    for index, read in zip(reads, call.reads, strict=True):
+        if marks[index] is not None:
+            inputs.append(marks[index].value)
+            continue
+        inputs.append(pending.snapshots.take(tensor := tensors[index], scope, backward, not aside))
+        if read.split is None:
+            learns, parameter = learns + tensor.nbytes * tensor.requires_grad, parameter or id(base_of(tensor))
+    numbers = tuple(map(arguments.__getitem__, call.numbers))
+    binding = Binding(call, inputs, numbers, scope.options, backward)
+    binding.learns, binding.parameter = learns, parameter
+    values = binding.make(loose and (split or not fed) and (start is None or grows))
+    for value, made in zip(values, call.made, strict=True) if operator.written else ():
+        if made.read is not None:
+            marks[reads[made.read]].hold(value)
+    results = []
+    for item in call.results:
+        results.append(
+            pending.stand_in(values[item], scope, backward) if type(item) is int else _other(item, arguments)
+        )
+    scope.ledger.note_put_off(call.cost)
+    pending.add(binding, values)
+    return tuple(results) if call.is_tuple else results[0]
+
+
+def _other(item: Any, arguments: dict[str, Any]) -> Any:
+    """A result that is no new value: see `Call.results`."""
+    if type(item) is Layout:
+        return item.empty().zero_() if item.nbytes else item.empty()
+    return item[0] if len(item) == 1 else arguments[item[0]]

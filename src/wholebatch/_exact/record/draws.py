@@ -1,0 +1,135 @@
+"""Makes a generator's state give the same numbers each time that it is restored.
+
+A split operator draws otherwise than a whole one. Reversible networks and hand-written recomputation restore the
+generator and run a layer again, and the second time its input may be whole where it was split, or the other way round.
+So each block remembers how it drew from each state, and draws that way again.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wholebatch._exact.plan.allowance import DRAWN_WHOLE
+from wholebatch._exact.record import starts
+from wholebatch._exact.record.recording import Recording
+from wholebatch._exact.record.standins import is_split, mark_of, tensors_in
+from wholebatch._exact.rules.calls import Start
+from wholebatch._exact.rules.operators import Operator, operator_of
+from wholebatch._torch import dispatch, regions
+
+_MOST_DRAWS = 4096  # to remember: far more than a step makes
+_CLONE, _COPY = torch.ops.aten.clone.default, torch.ops.aten.copy_.default
+_EMPTY_LIKE, _MASK = torch.ops.aten.empty_like.default, torch.ops.aten.native_dropout_backward.default
+_BLIND = ("native_dropout", "rand_like", "randn_like")
+
+
+def draw(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> Any:
+    """The results of a random operator that has a rule."""
+    tensors = tensors_in(arguments.values())
+    if not tensors or tensors[0].is_meta or tensors[0].is_nested or not starts.is_allowed(tensors[0].device):
+        return recorder.run_whole(operator, arguments)
+    device, generator = arguments.get("device") or tensors[0].device, arguments.get("generator")
+    state = dispatch.under(None, _fingerprint, device, generator)
+    key = state, operator, *(x.shape for x in tensors)
+    known = [scope.draws[key] for scope in recorder.pending.scopes if key in scope.draws]
+    # A checkpoint may be recomputed under another block, or under none. Only whole draws are then sure to agree.
+    whole = known[0] is None if known else not any(map(_descends_from_a_layer, tensors)) or any(regions.position())
+    if not known and not whole and _is_affordable(recorder, tensors[0]):
+        whole = True
+    if whole and (result := _beside(recorder, operator, arguments)) is not NotImplemented:
+        _remember(recorder, key, None)
+        return result
+    given = arguments if whole or not known else _split_again(recorder, arguments, *known[0])
+    result = NotImplemented if whole else recorder.defer(operator, given)
+    how = None
+    if result is NotImplemented:
+        result = recorder.run_whole(operator, arguments)
+    else:
+        mark = mark_of(tensors_in([result])[0])
+        mark.value.maker.seed, how = state, (mark.value.maker.call, weakref.ref(mark.scope))
+        recorder.scope.ledger.fits.splits = True
+        dispatch.under(None, lambda: torch.empty(1, device=device).uniform_(generator=generator))  # the state moves on
+        for name in operator.written:
+            if given[name] is not arguments[name]:
+                recorder.call(_operator(_COPY), {"self": arguments[name], "src": given[name]})
+                result = arguments[name] if result is given[name] else result
+    _remember(recorder, key, how)
+    return result
+
+
+def _remember(recorder: Recording, key: Any, how: Any) -> None:
+    draws = recorder.scope.draws
+    draws[key] = how
+    if len(draws) > _MOST_DRAWS:
+        del draws[next(iter(draws))]
+
+
+def _is_affordable(recorder: Recording, like: Tensor) -> bool:
+    """A step that fits draws just what stock does, and that is not yet known. So draws are whole while they are cheap.
+
+    Nothing that earlier steps have taught counts here, or one seed would give two different steps.
+    """
+    options, ledger = recorder.scope.options, recorder.scope.ledger
+    if options.budget is None or options.microbatch is not None:
+        return False
+    ledger.drawn += like.nbytes
+    return ledger.drawn <= DRAWN_WHOLE * ledger.allowance.limit(ledger.unsplit_peak)
+
+
+def _beside(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> Any:
+    """Draws whole, but leaves a split argument split, if the draw does not depend on its values."""
+    key, *_ = arguments
+    x, tensors = arguments[key], tensors_in(arguments.values())
+    blind = operator.name in _BLIND or (operator.written == (key,) and operator.name != "rrelu_with_noise")
+    if (
+        not (blind and len(tensors) == 1 and x is tensors[0] and is_split(mark_of(x)))
+        or arguments.get("train") is False
+    ):
+        return NotImplemented
+    blank = recorder.run_whole(_operator(_EMPTY_LIKE), {"self": x})
+    drawn = recorder.run_whole(operator, arguments | {key: blank})
+    if operator.name == "native_dropout":
+        scale = 1 / (1 - arguments["p"]) if arguments["p"] < 1 else 0.0
+        return recorder.call(_operator(_MASK), {"grad_output": x, "mask": drawn[1], "scale": scale}), drawn[1]
+    return recorder.call(_operator(_COPY), {"self": x, "src": drawn}) if operator.written else drawn
+
+
+def _descends_from_a_layer(tensor: Tensor) -> bool:
+    return is_split(mark := mark_of(tensor)) and not mark.value.loose
+
+
+def _operator(function: Any) -> Operator:
+    found = operator_of(function)
+    assert found is not None
+    return found
+
+
+def _split_again(recorder: Recording, arguments: dict[str, Any], call: Any, owner: Any) -> dict[str, Any]:
+    """The arguments, with each tensor that is not split as it was the first time replaced by a copy that is."""
+    splits = {read.position[0]: read.split for read in call.reads if read.split}
+    given, scope = dict(arguments), owner() or recorder.scope
+    for name, split in (splits or {"self": call.made[0].placement}).items():
+        mark = mark_of(arguments[name])
+        if not (is_split(mark) and (mark.value.layout.batch, mark.scope.options) == (call.batch, scope.options)):
+            recorder.pending.read([arguments[name]])
+            start = Start(("self", None), call.batch, split)
+            given[name] = recorder.defer(_operator(_CLONE), {"self": arguments[name]}, start, scope)
+            given[name] = arguments[name] if given[name] is NotImplemented else given[name]
+    return given
+
+
+def _fingerprint(device: torch.device, generator: torch.Generator | None) -> int:
+    """A number that stands for the generator's state. That is on the host for every device, so nothing waits."""
+    if generator is not None:
+        state = generator.get_state()
+    else:
+        state = torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+    return int.from_bytes(
+        hashlib.blake2b(ctypes.string_at(state.data_ptr(), state.nbytes), digest_size=7).digest(), "little"
+    )

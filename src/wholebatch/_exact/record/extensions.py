@@ -1,0 +1,88 @@
+"""Notices a call into a compiled extension, which takes tensors' addresses without dispatching any operator.
+
+PyTorch offers no hook there, but Python does: a profile function hears of each call into C before it is made. It is
+this thread's alone, and is set only while Python may hold a stand-in. If a profiler has the place, it is left to it,
+and an extension that is then given a stand-in raises `standins.HOLLOW`.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+import threading
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+
+from wholebatch._exact.record.standins import READS, make_real
+from wholebatch._torch import dispatch
+
+_KNOWN = {"builtins", "sys", "math", "_weakref", "torch", "torch._C", "torch._C._nn"}  # the usual ones, for speed
+
+
+class _State(threading.local):
+    calls: tuple[Any, ...] = ()  # the extension's functions that are running
+
+
+state = _State()
+
+
+@functools.cache
+def _links_to_torch(name: str) -> bool:
+    top = name.partition(".")[0]
+    if top in ("torch", "numpy", "wholebatch") or top in sys.stdlib_module_names:
+        return False
+    if name not in sys.modules:  # as after `cpp_extension.load`
+        return True
+    try:
+        return hasattr(ctypes.CDLL(sys.modules[name].__file__ or ""), "THPVariableClass")
+    except (AttributeError, OSError):
+        return False
+
+
+def _reads_memory(function: Any) -> bool:
+    # pybind11 writes each function's signature into its docstring.
+    module = str(function.__module__)
+    own = module.partition(".")[0] == "torch"
+    return "_to_dlpack" in function.__name__ if own else _links_to_torch(module) or "Tensor" in (function.__doc__ or "")
+
+
+def _recorder() -> Any:
+    return next((mode for mode in dispatch.modes() if isinstance(mode, dispatch.Mode)), None)
+
+
+@dispatch.never_compiled
+def watch(frame: FrameType, event: str, function: Any) -> None:
+    if function is None or event == "return":
+        return
+    if event != "c_call":
+        if state.calls and function is state.calls[-1]:
+            state.calls = state.calls[:-1]
+    elif (module := function.__module__) is None:
+        # Another library's subclass of Tensor may have no memory either, and lacks a stand-in's methods.
+        reads = function.__name__ in READS and isinstance(function.__self__, Tensor)
+        if reads and not frame.f_globals.get("__name__", "").startswith("wholebatch"):
+            make_real([function.__self__])
+    elif module not in _KNOWN or function.__name__[:10] == "_to_dlpack":
+        if (recorder := _recorder()) is None:
+            stop()
+        elif _reads_memory(function):
+            recorder.pending.settle()
+            state.calls += (function,)
+
+
+watch.is_ours = True  # type: ignore[attr-defined]
+
+
+def start() -> None:
+    if sys.getprofile() is None:
+        sys.setprofile(watch)
+
+
+def stop() -> bool:
+    """Returns whether it was watching."""
+    if watching := sys.getprofile() is watch:
+        sys.setprofile(None)
+    return watching

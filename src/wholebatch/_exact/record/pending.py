@@ -1,0 +1,232 @@
+"""What has been recorded and has yet to run, and the moments at which it must."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from torch import Tensor
+
+from wholebatch._exact.plan.allowance import OverBudget
+from wholebatch._exact.record import updates
+from wholebatch._exact.record.cursor import Cursor
+from wholebatch._exact.record.scope import Scope
+from wholebatch._exact.record.snapshots import Snapshots
+from wholebatch._exact.record.standins import HOLLOW, MARK, Buffer, StandIn, mark_of, unguard
+from wholebatch._exact.record.streams import Streams
+from wholebatch._exact.run import ahead
+from wholebatch._exact.run.compute import compute
+from wholebatch._exact.run.planning import Moment
+from wholebatch._exact.run.values import Binding, Value, spread_loss
+from wholebatch._torch import dispatch, nodes, storage
+
+_UNASKED = object()
+
+
+class Pending:
+    def __init__(self, scope: Scope, leaving: Callable[[Tensor], None]) -> None:
+        self.scope = scope
+        self.scopes = {scope}  # a backward pass may go through several blocks
+        self.leaving = leaving  # hears of each tensor that becomes real
+        self.lock = threading.RLock()  # autograd has a thread for each device
+        self.deferring = False  # Python may hold a stand-in
+        self.used = False  # it has made one
+        self.cursor, self.snapshots, self.streams = Cursor(), Snapshots(), Streams()
+        self.updates: list[updates.Update] = []
+        self.backward: Callable[[], Any] = lambda: None  # a weak reference to the backward pass being recorded
+        self._sums: list[weakref.ref[Binding]] = []
+        self._collectives: list[Binding] = []  # other ranks wait for these, whether or not this one needs the result
+        self._awaiting: list[Tensor] = []
+        self._ahead: Any = _UNASKED  # the head start, which begins with the first call after a computation
+
+    def add(self, binding: Binding, values: list[Value]) -> None:
+        """Takes note of a call that has been put off."""
+        call = binding.call
+        if call.ordered:
+            self._collectives.append(binding)
+        elif call.sums and (call.batch or binding.backward):  # other work on sums waits until it is asked for
+            self._sums.append(weakref.ref(binding))
+        if self._ahead is _UNASKED:
+            self._ahead = ahead.follow(binding, self.scope.options, self.scope.ledger)
+        if self._ahead is not None and self._ahead.see(binding, values):
+            self._run(self._launch)
+
+    def stand_in(self, value: Value, scope: Scope, backward: bool) -> Tensor:
+        layout, ledger = value.layout, scope.ledger
+        tensor, hollow = storage.hollow(layout.described, layout.device, layout.nbytes, HOLLOW)
+        buffer = Buffer(self, scope, value, backward, tensor, hollow)
+        self.deferring = self.used = True
+        gradient = backward and not layout.batch and layout.numel in ledger.weights
+        value.holders.append(reference := ledger.unsplit.add(buffer, layout.nbytes, gradient))
+        self.scope.buffers.append(reference)
+        if layout.batch and scope.options.budget is not None:
+            ledger.standins.append(reference)
+        return tensor
+
+    def put_off(self, update: updates.Update) -> None:
+        """The running statistics stay as they are until something looks at them."""
+        self.updates.append(update)
+        shared = False
+        for tensor in update.buffers():
+            setattr(memory := storage.storage_of(tensor), MARK, self)
+            self._awaiting.append(tensor)
+            if type(tensor) is Tensor:
+                tensor.__class__ = StandIn
+            shared = shared or (tensor.is_cpu and not memory.resizable())
+        if shared and update.moments:
+            self.flush()  # NumPy has a view of it, and could look at any time
+
+    def rejoin(self) -> bool:
+        """Resumes recording for a hook that autograd calls before ours."""
+        found = self.backward()
+        if found is None or found.task != nodes.task():
+            return False
+        dispatch.push(found.recorder)
+        return True
+
+    def read(self, tensors: Iterable[Tensor], why: str | None = None) -> None:
+        """Makes tensors real. With `why`, that is reported."""
+        self._run(self._read, list(tensors), why)
+
+    def flush(self) -> None:
+        """Runs every sum, collective and update that waits."""
+        if self._sums or self._collectives or self.updates:
+            self._run(self._realise, [], True)
+
+    def settle(self, *, gradients: bool = False, leaving: Collection[Any] = ()) -> None:
+        """Makes real whatever Python holds, and with `gradients` all that backward has made. The rest can wait."""
+        self._run(self._settle, gradients, leaving)
+
+    def _launch(self) -> None:
+        with self.scope.ledger.lock:
+            self._ahead.drop() if self.streams.are_several else self._ahead.launch()
+
+    def before_writing(self, tensors: list[Tensor] | None = None) -> None:
+        """Those tensors may be about to change, or with None any."""
+        if self.snapshots.borrowed:
+            self._run(self._own, tensors)
+
+    def _own(self, tensors: list[Tensor] | None = None) -> None:
+        if self.snapshots.borrowed:
+            self.streams.wait()
+            self.snapshots.own(tensors)
+            self.streams.wait()
+
+    def abandon(self) -> None:
+        """Forgets what waits. The running statistics stay as they were."""
+        self._run(lambda: updates.abandon(self._take()[1]))
+        self.scope.ledger.fail()
+        self._ahead = _UNASKED
+
+    def end(self, *, after_backward: bool) -> None:
+        """Settles, at the end of a backward pass or of the forwards before one."""
+        self.settle(gradients=after_backward)
+        for scope in self.scopes if after_backward else (self.scope,):
+            scope.ledger.close(after_backward=after_backward)
+
+    def _fail(self, taken: list[updates.Update], error: BaseException) -> None:
+        updates.abandon(taken)
+        values = [buffer.value for buffer in self._live() if buffer.value]
+        if isinstance(error, OverBudget):
+            self.scope.ledger.restore_buffers()
+            for value in values:
+                value.lose()
+        spread_loss(values)
+        self.scope.ledger.fail()
+
+    @dispatch.never_compiled
+    def _run(self, work: Callable[..., None], *args: Any) -> None:
+        profile = sys.getprofile() if self.deferring and getattr(sys.getprofile(), "is_ours", False) else None
+        try:
+            if profile:
+                sys.setprofile(None)
+            with self.lock, dispatch.without_torch_function(), dispatch.kernels_only():
+                dispatch.under(dispatch.only_observes, work, *args)
+        finally:
+            if profile:
+                sys.setprofile(profile)
+
+    def _read(self, tensors: list[Tensor], why: str | None) -> None:
+        marks = list(map(mark_of, tensors))
+        buffers = [mark for mark in marks if type(mark) is Buffer and mark.value is not None]
+        values = [buffer.value for buffer in buffers if buffer.value is not None]
+        if why is not None and (sizes := [value.layout.nbytes for value in values if value.layout.batch]):
+            self.scope.note_whole(max(sizes), why)
+        if buffers or self in marks:
+            self._realise(buffers, self in marks or not all(value.loose for value in values))
+        for tensor in tensors:
+            if type(mark := mark_of(tensor)) is Buffer:
+                mark.fill(tensor)
+            elif mark is not None:
+                mark.flush()
+
+    def _live(self) -> list[Buffer]:
+        """Those that can still be computed."""
+        for scope in self.scopes:
+            scope.buffers = [
+                ref
+                for ref in scope.buffers
+                if (buffer := ref()) and (value := buffer.value) and (value.maker or not value.lost)
+            ]
+        return [buffer for scope in self.scopes for reference in scope.buffers if (buffer := reference())]
+
+    def _settle(self, gradients: bool, leaving: Collection[Any]) -> None:
+        wanted = [x for x in self._live() if x not in leaving and ((gradients and x.backward) or x.is_reachable())]
+        if not gradients and self.scope.options.budget is not None:  # the plan must know what room the copies take
+            self._own()
+        self._realise(wanted, True, ends=True)
+        self.deferring = False
+        self.scope.settled()
+        if not leaving:  # those would hold the whole backward pass for a moment longer
+            self._own()
+        storage.end_snapshots()
+
+    @property
+    def is_idle(self) -> bool:
+        """Nothing waits, and no write could matter."""
+        waits = self.deferring or self._collectives or self.updates
+        return not (waits or self.snapshots.borrowed or self.streams.have_been_several)
+
+    def due(self) -> list[Binding]:
+        return [
+            *self._collectives,
+            *(binding for reference in self._sums if (binding := reference()) and not binding.ran),
+        ]
+
+    def _take(self) -> tuple[list[Binding], list[updates.Update]]:
+        due, taken, awaiting = self.due(), self.updates, self._awaiting
+        self._sums, self._collectives, self.updates, self._awaiting = [], [], [], []
+        for tensor in awaiting:
+            vars(storage.storage_of(tensor)).pop(MARK, None)
+            unguard(tensor)
+        return due, taken
+
+    def _realise(self, buffers: list[Buffer], everything: bool, *, ends: bool = False) -> None:
+        due, taken = self._take() if everything else ([], [])
+        marks = [mark_of(moments) for update in taken for moments in update.moments]
+        wanted = {buffer: buffer.value for buffer in (*buffers, *marks) if buffer and buffer.value is not None}
+        values = list(dict.fromkeys(wanted.values()))
+        scope, in_backward = self.scope, self.backward() is not None
+        # One backward pass can go through blocks with different settings.
+        scopes = [*(buffer.scope for buffer in wanted), scope, *self.scopes]
+        owner = next((other for other in scopes if other.options.budget is not None), scopes[0])
+        self.cursor.restart()
+        if self._ahead is not None and owner.ledger is not scope.ledger:
+            scope.ledger.drop_head_start()
+        self._ahead = _UNASKED
+        in_forward = scope.options.budget is not None and not in_backward and scope.is_in_forward()
+        try:
+            self.streams.wait()
+            moment = Moment(in_forward, in_backward, ends, not everything, scope.name)
+            real = dict(zip(values, compute(due, values, owner.options, owner.ledger, moment), strict=True))
+        except BaseException as error:
+            self._fail(taken, error)
+            raise
+        for buffer, value in wanted.items():
+            buffer.scope.ledger.count(real[value], buffer.backward and not value.layout.batch)
+        dispatch.under(None, lambda: [buffer.become(real[value]) for buffer, value in wanted.items()])
+        updates.make(taken)
+        self.streams.wait(real.values())

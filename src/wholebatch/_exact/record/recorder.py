@@ -1,0 +1,198 @@
+"""Sees every operator that this thread dispatches, and decides whether it is put off, or runs now and whole.
+
+It sits below autograd and autocast. So composite functions arrive in parts, casts are explicit, and which gradients
+exist is never its concern.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from sys import getprofile, setprofile
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wholebatch._errors import WholebatchError
+from wholebatch._exact.record import backward, batchnorm, draws, extensions, recurrent, starts
+from wholebatch._exact.record.cursor import is_plain
+from wholebatch._exact.record.hooks import Hooks
+from wholebatch._exact.record.recording import Recording
+from wholebatch._exact.record.scope import Scope, running_module
+from wholebatch._exact.record.standins import Buffer, is_split, mark_of, marks_of, tensors_in
+from wholebatch._exact.record.streams import side_stream
+from wholebatch._exact.rules.calls import Start
+from wholebatch._exact.rules.operators import Operator, known, operator_of
+from wholebatch._kernels.operands import PLAIN
+from wholebatch._torch import dispatch, internals, nodes, storage
+
+_EXPANSIONS = batchnorm.EXPANSIONS | recurrent.EXPANSIONS
+_is_tensor = partial(type.__instancecheck__, Tensor)
+_COUNT = torch.ops.aten.add_.Tensor
+
+
+def current() -> Recorder | None:
+    return next((mode for mode in reversed(dispatch.modes()) if isinstance(mode, Recorder) and mode.is_open()), None)
+
+
+@dispatch.never_compiled
+def _resume(scope: Scope, _: Any) -> None:
+    """Called before a node of the block runs. Autograd takes the mode off the stack again after that node."""
+    found = backward.passes.get(nodes.task())
+    recorder: Recording | None = current() if dispatch.depth() else None
+    inherited = recorder is not None
+    if recorder is None:
+        recorder = found.recorder if found is not None else Recorder(scope, -1)
+        recorder.scope = scope
+        recorder.pending.scopes.add(scope)
+        dispatch.push(recorder)
+    node = nodes.running()
+    if found is None or node not in found.ours:
+        (found or backward.Pass(recorder, inherited)).visit(node, scope, Hooks(scope, _resume))
+
+
+class Recorder(Recording):
+    def __init__(self, scope: Scope, task: int) -> None:
+        super().__init__(scope, task, Hooks(scope, _resume))
+        self._moving = False  # `Exact` is moving a batch to the model's device
+
+    @dispatch.never_compiled
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if watching := getprofile() is extensions.watch:
+            setprofile(None)
+        was_deferring = self.pending.deferring
+        try:
+            if types and not all(map(is_plain, types)) and not dispatch.depth():
+                return NotImplemented  # the operators on what that subclass wraps will come back here
+            with dispatch.without_torch_function():
+                return self._handle(func, args, kwargs or {})
+        finally:
+            # Autograd's thread has a profile function of its own.
+            if self.pending.deferring:
+                resumes = watching or not was_deferring or nodes.task() != self.task
+            else:
+                resumes = watching and (bool(extensions.state.calls) or nodes.task() != self.task)
+            if resumes and getprofile() is None:
+                setprofile(extensions.watch)
+
+    @contextmanager
+    def moving_a_batch(self) -> Iterator[None]:
+        try:
+            self._moving = True
+            yield
+        finally:
+            self._moving = False
+
+    def _handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        operator = known.get(id(func)) or operator_of(func)
+        if operator is None:
+            return self._higher_order(func, args, kwargs)
+        given = (*args, *kwargs.values()) if kwargs else args
+        tensors = tensors_in(given) if operator.takes_lists else list(filter(_is_tensor, given))
+        if operator.composite and dispatch.is_composite(func, tensors[0].device.type if tensors else "cpu"):
+            return dispatch.decompose(self, func, args, kwargs)
+        marks = marks_of(tensors)
+        in_backward = nodes.task() != self.task
+        if in_backward:
+            self._join_backward(bool(marks))
+        if operator.is_view:
+            return self._view(operator, args, kwargs, marks)
+        if not (in_backward or (self.scope.ledger.is_open and self.scope.ledger.trains)):
+            self._join_forward(tensors, kwargs)
+        if operator.written or operator.communicates or operator.resizes:
+            self._before_writing(operator, args, kwargs, tensors, marks)
+        expand = draws.draw if operator.random and operator.rule else _EXPANSIONS.get(operator.name)
+        if marks or expand or operator.communicates or in_backward or self._moving or operator.name in starts.NAMES:
+            arguments = dict(zip(operator.arguments, args, strict=False), **kwargs)
+            with self.pending.lock:
+                if expand and (result := expand(self, operator, arguments)) is not NotImplemented:
+                    return result
+                start = None if any(map(is_split, marks)) else self._start(operator, arguments, in_backward)
+                if marks or start or operator.communicates:
+                    return self.call(operator, arguments, start)
+        return self.run_now(operator, args, kwargs, tensors)
+
+    def _join_forward(self, tensors: list[Tensor], kwargs: dict[str, Any]) -> None:
+        ledger = self.scope.ledger
+        if not ledger.is_open and self.is_open() and (self._moving or self.scope.is_in_forward()):
+            self.open_step(kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu")))
+        if ledger.is_open and not ledger.trains and torch.is_grad_enabled():
+            ledger.trains = any(tensor.requires_grad for tensor in tensors)
+
+    def _before_writing(
+        self, operator: Operator, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], marks: list[Any]
+    ) -> None:
+        if operator.target is _COUNT and Buffer not in map(type, marks) and not args[0].dim():
+            self.counted = batchnorm.note_count(self, args[0])
+        if len(marks) < len(tensors) and not tensors[0].is_cpu and self.pending.used:
+            self._protect_snapshots(operator, args, kwargs, tensors)
+        if operator.resizes:
+            storage.stop_sharing(tensors)
+
+    def _protect_snapshots(self, operator: Operator, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> None:
+        """On an accelerator, where a snapshot may be borrowed, or shared across streams."""
+        if not (self.pending.snapshots.borrowed or operator.name == "record_stream" or side_stream(tensors[0].device)):
+            return
+        if not operator.communicates:
+            written = [x for key, x in zip(operator.arguments, args, strict=False) if key in operator.written]
+            tensors = tensors_in((*written, *kwargs.values()))
+        tensors = [tensor for tensor in tensors if tensor.layout is torch.strided and mark_of(tensor) is None]
+        self.pending.before_writing(tensors)
+        shared = [tensor for tensor in tensors if type(tensor) in PLAIN and storage.is_lazy_copy(tensor)]
+        if shared and (operator.name == "record_stream" or side_stream(shared[0].device) is not None):
+            self.pending.streams.distrust(shared[0].device)  # the allocator ignores `record_stream` on shared memory
+            storage.stop_sharing(shared)  # CUDA copies on the default stream, unordered with this write
+            torch.cuda.synchronize(shared[0].device)
+
+    def _higher_order(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """`torch.cond` and its kin take functions, which may reach anything that Python holds."""
+        if internals.is_inside_autograd_function():
+            # Only the compiler finds the tensors that those functions close over. They would get no gradient.
+            remedy = "Use Python's `if` instead" if func.name() == "cond" else "Close the block before calling it"
+            raise WholebatchError(
+                f"`{func.name()}` {self.scope.place()} needs torch.compile for its gradients, and wholebatch.exact "
+                f"runs compiled code as it was written. {remedy}."
+            )
+        self.pending.settle()
+        return self.noted(func(*args, **kwargs))
+
+    def _view(self, operator: Operator, args: Any, kwargs: dict[str, Any], marks: list[Any]) -> Any:
+        if marks and type(marks[0]) is Buffer and marks[0].real is None:
+            result = dispatch.run(operator.target, args, kwargs, seen=False)
+            for tensor in result if isinstance(result, list | tuple) else (result,):
+                if tensor is not args[0]:
+                    marks[0].track(tensor)
+            return result
+        if marks:
+            self.pending.read(args[:1])
+        result = dispatch.run(operator.target, args, kwargs)
+        if operator.name in ("view", "_unsafe_view") and args[0].dim() > 2:
+            self.folded = weakref.ref(result), args[0].shape[0]
+        return self.noted(result)
+
+    def _join_backward(self, has_stand_ins: bool) -> None:
+        found, node = self.pending.backward(), nodes.running()
+        if node is None or (found is not None and node in found.ours and found.task == nodes.task()):
+            return
+        ours = has_stand_ins or self.pending.deferring or self.scope.ledger.awaits_backward
+        found = backward.passes.get(nodes.task())
+        if (ours or self.scope.synchronised) and (found is None or node not in found.ours):
+            found = found or backward.Pass(self, True, foreign=not ours)
+            if found.nested or nodes.priority(node) > self.scope.floor:
+                found.visit(node, self.scope, self.hooks)
+
+    def _start(self, operator: Operator, arguments: dict[str, Any], in_backward: bool) -> Start | None:
+        if self._moving and operator.name == "_to_copy" and arguments["self"].dim() and not self.scope.unsplit:
+            self.scope.note_batch(len(arguments["self"]))
+            return Start(("self", None), len(arguments["self"]))
+        if (key := starts.LAYERS.get(operator.name)) is not None:
+            return self.start_at_layer(key, arguments[key])
+        start = operator.rule and starts.at_growth(operator, arguments, self.scope.batches, in_backward)
+        if not start or not self.is_open() or not starts.is_allowed(arguments.get("device") or torch.device("cpu")):
+            return None
+        found = backward.passes.get(nodes.task()) if in_backward else None
+        ours = found is not None and nodes.running() in found.ours
+        return start if ours or (self.pending.deferring and self.scope.owns(running_module())) else None

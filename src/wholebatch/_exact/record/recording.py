@@ -1,0 +1,138 @@
+"""The two things that can be done with an operator: put it off, or run it now and whole.
+
+`Recorder` chooses between them. BatchNorm, recurrent layers and random operators each make several such calls.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wholebatch._exact import rules
+from wholebatch._exact.record import deferral, extensions, starts, whole
+from wholebatch._exact.record.hooks import Hooks
+from wholebatch._exact.record.pending import Pending
+from wholebatch._exact.record.scope import Scope, running_module
+from wholebatch._exact.record.standins import StandIn, is_split, mark_of, tensors_in
+from wholebatch._exact.rules.calls import Start
+from wholebatch._exact.rules.operators import Operator
+from wholebatch._torch import dispatch, internals, nodes, storage
+
+_MOST_CALLS = 8  # of the model with no backward pass, before what they returned is computed: SwAV takes 8 views
+_FEWEST_TO_PRUNE = 4096
+
+
+def _leaving(hooks: Hooks, seen: list[weakref.ref[Tensor]], tensor: Tensor) -> None:
+    """A stand-in becomes real. Inside an `autograd.Function` it has yet to get its node."""
+    hooks.on_tensor(tensor)
+    seen.append(weakref.ref(tensor))
+
+
+class Recording(dispatch.Mode):
+    def __init__(self, scope: Scope, task: int, hooks: Hooks) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.scope, self.hooks = scope, hooks
+        self.task = task  # the backward pass that the block itself is in, as when a checkpoint recomputes it
+        self._seen: list[weakref.ref[Tensor]] = []  # real results
+        self.pending = Pending(scope, partial(_leaving, hooks, self._seen))
+        self.is_open: Callable[[], Any] = lambda: True
+        self.whole_in: Any = None  # an autograd node that runs compiled code
+        self.counted: Any = None  # the stock layer that has just raised its counter, for an update that is to be made
+        self.folded: tuple[Callable[[], Any], int] = lambda: None, 0  # the latest view of rows, and its samples
+        self._prune_at = _FEWEST_TO_PRUNE
+
+    def start_at_layer(self, key: str, x: Tensor, axis: int = 0) -> Start | None:
+        """How to split a layer's input, if that is whole and the layer is the model's."""
+        if is_split(mark_of(x)) or x.layout is not torch.strided or x.is_nested:
+            return None
+        start = starts.at_layer(key, x, axis, self.folded[1] if self.folded[0]() is x else None)
+        scope, ledger = self.scope, self.scope.ledger
+        if start is None or not self.is_open():
+            return None
+        module = running_module()
+        if module is None or not self.scope.owns(module) or not starts.is_allowed(x.device):
+            return None
+        # A loop that only collects results would otherwise hold every batch that went in.
+        if scope.started(module) >= (_MOST_CALLS if torch.is_grad_enabled() else 1):
+            self.pending.settle() if ledger.trains else self.pending.end(after_backward=False)
+            scope.started(module)
+        if not ledger.is_open and self.pending.backward() is None:
+            self.open_step(x.device)
+        ledger.trains |= torch.is_grad_enabled() and (
+            x.requires_grad or any(p.requires_grad for p in module.parameters(False))
+        )
+        ledger.allowance.recall((id(module), x.shape, x.dtype, torch.is_grad_enabled()))
+        if start.batch <= scope.grain or scope.unsplit:
+            return None
+        scope.note_batch(start.batch)
+        return start
+
+    def defer(
+        self, operator: Operator, arguments: dict[str, Any], start: Start | None = None, scope: Scope | None = None
+    ) -> Any:
+        """Stand-ins for the operator's results, or `NotImplemented` if it must run now."""
+        if operator.rule is None or extensions.state.calls or (self.whole_in and self.whole_in is nodes.running()):
+            return NotImplemented
+        given = self.pending, scope or self.scope, operator, arguments, start, nodes.task() != self.task
+        # Another mode must not take what follows for the model's work.
+        return dispatch.under(None, deferral.defer, *given) if dispatch.depth() else deferral.defer(*given)
+
+    def call(self, operator: Operator, arguments: dict[str, Any], start: Start | None = None) -> Any:
+        """The operator's results: stand-ins if it can be put off, and otherwise real."""
+        while (result := self.defer(operator, arguments, start)) is NotImplemented:
+            # A table of positions, say, can have been split along the wrong axis. It is enough to make that whole.
+            marked = [(mark_of(tensor), tensor) for tensor in tensors_in(arguments.values())]
+            sizes = {mark.value.layout.nbytes: tensor for mark, tensor in marked if is_split(mark)}
+            if len(sizes) < 2 or operator.rule is None or 2 * min(sizes) > max(sizes):
+                return self.run_whole(operator, arguments)
+            self.pending.read([sizes[min(sizes)]], f"`{operator.name}` needs all of it")
+        return result
+
+    def run_whole(self, operator: Operator, arguments: dict[str, Any]) -> Any:
+        if operator.communicates:
+            self.pending.flush()
+        if operator.name in rules.making.NAMES and not operator.written:  # it never looks at the values
+            return dispatch.under(None, self.run_now, operator, (), arguments, [])
+        tensors = tensors_in(arguments.values())
+        if waiting := [tensor for tensor in tensors if mark_of(tensor) is not None]:
+            learning = [x for x in waiting if x.requires_grad and torch.is_grad_enabled() and is_split(mark_of(x))]
+            nbytes = sum(mark_of(x).value.layout.nbytes for x in learning)
+            self.pending.read(waiting, f"`{operator.name}` cannot take one micro-batch at a time")
+            self.scope.ledger.joined = max(self.scope.ledger.joined, nbytes)
+        return self.run_now(operator, (), arguments, tensors)
+
+    def open_step(self, device: torch.device) -> None:
+        dispatch.under(None, self.scope.open_step, device)
+        self.pending.used |= self.scope.options.budget is not None  # backward counts too, even if nothing is split
+
+    def run_now(self, operator: Operator, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
+        found = self.pending.backward()
+        # What is done as `.grad` is written, by DDP or by an optimizer in a hook, is not the step's.
+        counts = not (found.foreign or nodes.accumulates(nodes.running())) if found else self.scope.ledger.is_open
+        if operator.written or not counts or (operator.name == "empty" and args and args[0] == [0]):
+            return self.noted(dispatch.run(operator.target, args, kwargs))
+        return self.noted(whole.run(self.scope, operator, args, kwargs, tensors, found is not None))
+
+    def noted(self, result: Any) -> Any:
+        """Remembers a real result, if autograd may give it a node."""
+        if torch.is_grad_enabled() or internals.is_inside_autograd_function():
+            self._seen += map(weakref.ref, (result,) if type(result) is Tensor else tensors_in((result,)))
+        if len(self._seen) > self._prune_at:
+            self._seen[:] = map(weakref.ref, storage.all_alive(self._seen))
+            self._prune_at = 2 * len(self._seen) + _FEWEST_TO_PRUNE
+        return result
+
+    def hook_results(self, always: bool = False) -> None:
+        """Sees that a later backward pass is recorded too. It can enter the graph only at a tensor that is real."""
+        seen, self._seen[:] = self._seen[:], []
+        # DDP sends gradients as they arrive, so a rank whose batch was too small to split must be as late as others.
+        if always or self.pending.used or self.scope.synchronised:
+            with dispatch.without_torch_function():
+                for tensor in storage.all_alive(seen):
+                    if type(tensor) is not StandIn:
+                        self.hooks.on_tensor(tensor)

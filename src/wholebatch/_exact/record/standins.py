@@ -1,0 +1,270 @@
+"""Tensors that hold no memory until something reads them, and then become ordinary where they stand.
+
+A stand-in is an ordinary tensor, of the right shape, strides and device, on a storage with no memory. So autograd,
+views, version counters and hooks are PyTorch's own. The storage carries a `Buffer`, which says what it would contain.
+To make it real, each tensor on that storage is given real `.data`: it stays the same object with the same history.
+
+Operators reach the recorder whatever a tensor's class. The class is here for what dispatches no operator, such as
+`.numpy()`, and for threads on which nothing is recording.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from wholebatch._exact.graph.layout import view_of
+from wholebatch._exact.record.scope import Scope
+from wholebatch._exact.run.values import Value
+from wholebatch._torch import dispatch, nodes, storage
+
+MARK = "_wholebatch"  # on a storage: its Buffer or, for a real one, the Keeper that has yet to update it
+HOLLOW = (
+    "this code read the memory of a tensor that wholebatch.exact had not computed yet. Call .data_ptr() on the tensor "
+    "first, which computes it whole."
+)
+READS = frozenset({
+    "numpy", "tolist", "data_ptr", "const_data_ptr", "untyped_storage", "storage", "_typed_storage", "is_shared",
+    "share_memory_", "apply_", "map_", "map2_", "__array__", "__dlpack__", "__deepcopy__", "__reduce_ex__", "__repr__",
+    "__format__", "__float__", "__int__", "__index__", "__complex__",
+})  # fmt: skip
+_METADATA = {
+    *(
+        getattr(Tensor, name).__get__
+        for name in ("shape", "dtype", "device", "ndim", "requires_grad", "is_cuda", "is_cpu")
+    ),
+    Tensor.dim,
+    Tensor.size,
+    Tensor.stride,
+}
+# The commonest functions, which do nothing but dispatch operators.
+_LAYERS = {
+    F.conv1d, F.conv2d, F.conv3d, F.linear, F.batch_norm, F.layer_norm, F.group_norm, F.relu, F.hardtanh, F.silu,
+    F.gelu, F.hardswish, F.leaky_relu, torch.cat, Tensor.add, Tensor.add_, Tensor.mul,
+}  # fmt: skip
+_HARMLESS = ("__get__", "register_hook", "retain_grad")  # these need no values, and so no recorder
+_SEQUENCES = (list, tuple)
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+class Keeper(Protocol):
+    """Whoever has put the work off."""
+
+    leaving: Callable[[Tensor], None]
+
+    def read(self, tensors: Iterable[Tensor], why: str | None = None) -> None: ...
+
+    def rejoin(self) -> bool: ...
+
+
+def mark_of(tensor: Tensor) -> Any:
+    try:
+        return getattr(storage.storage_of(tensor), MARK, None)
+    except RuntimeError:  # it has no storage, as a sparse tensor has none
+        return None
+
+
+def marks_of(tensors: list[Tensor]) -> list[Any]:
+    """Of those that have one."""
+    try:
+        return [mark for x in tensors if (mark := getattr(storage.storage_of(x), MARK, None)) is not None]
+    except RuntimeError:
+        return [mark for mark in map(mark_of, tensors) if mark is not None]
+
+
+def is_split(mark: Any) -> bool:
+    return type(mark) is Buffer and mark.value is not None and mark.value.layout.batch > 0
+
+
+def tensors_in(items: Any) -> list[Tensor]:
+    found = []
+    for item in items:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, _SEQUENCES):
+            found += tensors_in(item)
+    return found
+
+
+class Buffer:
+    """The contents of one storage that has no memory."""
+
+    __slots__ = ("__weakref__", "_storage", "_tensors", "backward", "keeper", "real", "scope", "value")
+
+    def __init__(self, keeper: Keeper, scope: Scope, value: Value, backward: bool, tensor: Tensor, hollow: Any) -> None:
+        """`tensor` is the first on the storage `hollow`. The caller adds this to the value's holders."""
+        self.keeper, self.scope, self.backward = keeper, scope, backward
+        self.value: Value | None = value
+        self.real: Tensor | None = None
+        self._storage, self._tensors = weakref.ref(hollow), [weakref.ref(tensor)]
+        setattr(hollow, MARK, self)
+        tensor.__class__ = StandIn
+
+    def hold(self, value: Value | None) -> None:
+        """`value` is now what the storage contains."""
+        if self.value is not None:
+            self.value.holders.remove(weakref.ref(self))
+        if value is not None:
+            value.holders.append(weakref.ref(self))
+        self.value = value
+
+    def track(self, tensor: Tensor) -> Tensor:
+        if type(tensor) is Tensor:
+            tensor.__class__ = StandIn
+        self._tensors.append(weakref.ref(tensor))
+        return tensor
+
+    def _has_strangers(self) -> bool:
+        """`parameter.data = x` and a few like it put a tensor on the storage without any operator."""
+        hollow = storage.alive(self._storage)
+        return hollow is not None and storage.tensors_on(hollow) > len(storage.all_alive(self._tensors))
+
+    def is_reachable(self) -> bool:
+        """Whether Python can get at it other than through a backward pass."""
+        return any(map(storage.is_held_by_python, self._tensors)) or self._has_strangers()
+
+    def become(self, real: Tensor) -> None:
+        tensors, hollow = storage.all_alive(self._tensors), storage.alive(self._storage)
+        if hollow is not None and storage.tensors_on(hollow) > len(tensors):  # see `_has_strangers`
+            tensors = [x for x in gc.get_objects() if issubclass(type(x), Tensor) and mark_of(x) is self]
+        self.real = real
+        self.hold(None)
+        for tensor in tensors:
+            self.keeper.leaving(tensor)
+            self.fill(tensor)
+        self._tensors = []
+
+    def fill(self, tensor: Tensor) -> None:
+        """Gives one tensor on the storage its real data."""
+        real = self.real
+        assert real is not None
+        view = view_of(tensor)
+        if flagged := view.conjugate or view.negative:  # assigning `.data` would resolve these, by copying
+            storage.with_flags(tensor, False, False)
+        if tensor.is_inference() != real.is_inference() or tensor.is_inference() != torch.is_inference_mode_enabled():
+            with torch.inference_mode(tensor.is_inference()):
+                place = storage.storage_of(real), real.storage_offset(), real.shape, real.stride()
+                data = view_of(tensor).of(torch.empty(0, dtype=real.dtype, device=real.device).set_(*place))
+        else:
+            same = view[:4] == (real.shape, real.stride(), 0, real.dtype) and not flagged
+            data = real if same else view.of(real)
+        storage.assign_data(tensor, data)
+        if flagged:
+            storage.with_flags(tensor, view.conjugate, view.negative)
+        unguard(tensor)
+
+
+def unguard(tensor: Tensor) -> None:
+    if type(tensor) is StandIn:
+        tensor.__class__ = Tensor  # type: ignore[assignment]
+
+
+def _keepers(items: Any) -> dict[Keeper, list[Tensor]]:
+    found: dict[Keeper, list[Tensor]] = {}
+    with dispatch.without_torch_function():
+        for tensor in tensors_in(items):
+            if (mark := mark_of(tensor)) is not None:
+                found.setdefault(mark.keeper if type(mark) is Buffer else mark, []).append(tensor)
+            else:
+                unguard(tensor)
+    return found
+
+
+@dispatch.never_compiled
+def make_real(items: Any) -> None:
+    for keeper, tensors in _keepers(items).items():
+        keeper.read(tensors, "Python reads it")
+
+
+def _with_subclasses_on(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Hooks and custom functions would inherit a switch that turns `__torch_function__` off for a backward pass."""
+    roots = [tensor for tensor in tensors_in((args, list(kwargs.values()))) if type(tensor) is StandIn]
+    try:
+        for tensor in roots:
+            unguard(tensor)
+        return func(*args, **kwargs)
+    finally:
+        for tensor in roots:
+            if mark_of(tensor) is not None:
+                tensor.__class__ = StandIn
+
+
+def _unwatched(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Without the profile function that looks out for compiled extensions, which would hear of a dozen calls."""
+    profile = sys.getprofile()
+    if not hasattr(profile, "is_ours"):
+        profile = None
+    try:
+        if profile:
+            sys.setprofile(None)
+        with dispatch.without_subclasses():
+            return func(*args, **kwargs)
+    finally:
+        if profile:
+            sys.setprofile(profile)
+
+
+class StandIn(storage.Ordinary):
+    @classmethod
+    @dispatch.never_compiled
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _METADATA:
+            with dispatch.without_subclasses():
+                return func(*args, **kwargs)
+        if func in _LAYERS and types == (StandIn,) and dispatch.is_recording():
+            return _unwatched(func, args, kwargs)
+        name, recording = getattr(func, "__name__", ""), dispatch.is_recording()
+        items = args, list(kwargs.values())
+        reads = name in READS or (name == "__set__" and func == _SET_DATA)
+        if reads or not (recording or name in _HARMLESS or any(keeper.rejoin() for keeper in _keepers(items))):
+            make_real(items)
+        if name == "register_hook":
+            with dispatch.without_subclasses():
+                nodes.note_hook(args[0].grad_fn)
+        if types != (StandIn,) and (others := tuple(kind for kind in types if kind not in (StandIn, Tensor))):
+            return others[0].__torch_function__(func, others, args, kwargs)
+        if name in ("backward", "grad"):
+            return _with_subclasses_on(func, args, kwargs)
+        with dispatch.without_subclasses():
+            try:
+                result = func(*args, **kwargs)
+            except RuntimeError as error:
+                if not storage.is_hollow_error(error, HOLLOW):
+                    raise
+            else:
+                if not recording and name == "__get__" and isinstance(result, Tensor):  # `.data` and `.T` are views
+                    make_real((result, args))
+                return result
+            make_real(items)  # a function written in C++ reads the memory itself
+            return dispatch.run(func, args, kwargs)
+
+    def as_subclass(self, cls: Any) -> Any:
+        with dispatch.without_torch_function():
+            mark = mark_of(self)
+            if type(mark) is Buffer and mark.real is None:
+                return mark.track(storage.as_subclass(self, cls))
+        make_real([self])
+        return self.as_subclass(cls)
+
+
+def _reading(name: str) -> Callable[..., Any]:
+    """A method as well, since `__torch_function__` is off inside whatever function it has passed on."""
+
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        make_real((self, args))
+        return getattr(Tensor, name)(self, *args, **kwargs)
+
+    return method
+
+
+for _name in READS:
+    if hasattr(Tensor, _name):
+        setattr(StandIn, _name, _reading(_name))

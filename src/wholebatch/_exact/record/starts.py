@@ -1,0 +1,60 @@
+"""Where splitting starts. Work on real tensors just runs, until a layer shows which axis holds the samples."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wholebatch._exact import rules
+from wholebatch._exact.graph.layout import Split
+from wholebatch._exact.record.scope import Scope
+from wholebatch._exact.rules.calls import Start
+from wholebatch._exact.rules.operators import Operator
+from wholebatch._torch import dispatch, internals, storage
+
+# The argument that has the samples on axis 0.
+LAYERS = {
+    "convolution": "input", "_convolution": "input",
+    "addmm": "mat1", "mm": "self", "embedding": "indices", "native_batch_norm": "input",
+    "cudnn_batch_norm": "input", "torchvision::deform_conv2d": "input",
+}  # fmt: skip
+NAMES = {*LAYERS, *rules.making.NAMES}  # all that can start it outside a backward pass
+SMALL = 2**16  # bytes
+
+
+def is_small(nbytes: int, scope: Scope, backward: bool) -> bool:
+    """Such a constant or broadcast is simply made. In backward it must be small beside the budget, being unplanned."""
+    ledger, options = scope.ledger, scope.options
+    crowds = backward and options.budget is not None and 64 * nbytes > ledger.allowance.limit(ledger.unsplit_peak)
+    return nbytes < SMALL and not crowds
+
+
+def is_allowed(device: torch.device) -> bool:
+    """False under whatever must see each operator run."""
+    capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return not (capturing or dispatch.is_tracing() or internals.is_transforming())
+
+
+def at_layer(key: str, x: Tensor, axis: int, leading: int | None) -> Start | None:
+    """`leading` is the first size of the tensor that `x` was folded from, as `linear` folds (N, T, C) into rows."""
+    if not x.dim() or (
+        key in ("self", "mat1") and isinstance(storage.base_of(x), nn.Parameter)
+    ):  # a product of weights
+        return None
+    return Start(
+        (key, None), leading if leading and x.dim() == 2 and len(x) % leading == 0 else x.shape[axis], Split(axis)
+    )
+
+
+def at_growth(operator: Operator, arguments: dict[str, Any], batches: dict[int, None], backward: bool) -> Start | None:
+    """Something small is about to fill the batch's shape: `torch.zeros(len(x), ...)`, or the gradient of a mean."""
+    if operator.name in rules.making.NAMES:
+        size = arguments.get("size")
+        return Start(None, size[0], grows=True) if size and size[0] in batches else None
+    for key, item in arguments.items() if backward else ():
+        batched = isinstance(item, Tensor) and item.layout is torch.strided and item.dim() > 1 and not item.is_nested
+        if batched and len(item) in batches and (0 in item.stride() or operator.name.endswith("_backward")):
+            return Start((key, None), len(item), grows=True)
+    return None

@@ -1,0 +1,62 @@
+"""Runs an operator at once, on whole tensors, and counts what that takes of the step's memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wholebatch._exact.graph.calls import Cost
+from wholebatch._exact.record.cursor import is_plain
+from wholebatch._exact.record.scope import Scope
+from wholebatch._exact.record.standins import tensors_in
+from wholebatch._exact.rules import costs
+from wholebatch._exact.rules.operators import Operator
+from wholebatch._exact.run import room
+from wholebatch._torch import dispatch, storage
+
+_FREE = Cost()
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and is_plain(type(tensor)) and not (tensor.is_nested or tensor.is_meta)
+
+
+def _made(results: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
+    given = list(map(id, map(storage.storage_of, inputs)))
+    return [x for x in results if id(storage.storage_of(x)) not in given]
+
+
+def run(
+    scope: Scope, operator: Operator, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], backward: bool
+) -> Any:
+    """The next batch may be loaded while a step is open. That is not the step's, unless the step goes on to read it."""
+    ledger, inputs = scope.ledger, list(filter(_has_memory, tensors))
+    # Autocast does this for every layer, and looking up the call stack would take longer than the cast.
+    casts = operator.name == "_to_copy" and type(tensors[0]) is nn.Parameter and torch.is_grad_enabled()
+    ours = backward or casts or any(map(ledger.is_counted, inputs)) or scope.is_in_forward()
+    if ours:
+        for tensor in inputs:
+            ledger.adopt(tensor)
+        if scope.options.budget is not None:  # its results are guessed to be no larger than twice an input
+            room.leave_free(ledger, 2 * max([0, *[x.nbytes for x in inputs]]), not backward)
+    result = dispatch.run(operator.target, args, kwargs)
+    results = list(filter(_has_memory, tensors_in((result,))))
+    for tensor in _made(results, inputs):
+        if ledger.head_start is not None and tensor.device == ledger.device:
+            ledger.head_start.after_whole(tensor)
+        ledger.count(tensor, backward) if ours else ledger.note_bystander(tensor)
+    if not ours:
+        return result
+    cost = _FREE
+    if operator.heavy and results and len(inputs) == len(tensors):
+        arguments = dict(zip(operator.arguments, args, strict=False), **kwargs)
+        given = operator.name, operator.cheap, arguments, results, results[0].device, inputs + results
+        cost = dispatch.under(None, costs.cost_of, *given)
+    ledger.note_whole_operator(cost)
+    if scope.options.budget is not None:
+        if scope.unsplit and not ledger.allowance.holds(ledger.unsplit_peak):
+            scope.expect(fits=False)
+        room.leave_free(ledger, 0, not backward)
+    return result

@@ -1,0 +1,186 @@
+"""Launches sweeps while the rest of the step is still being recorded, so that the device is never left waiting.
+
+Nothing has to be computed until a value is read, or backward ends. But work that begins as earlier work did will most
+likely end in the same program. So each call is held against that program as it is recorded, and a sweep is launched as
+soon as its last call has come. The results are kept apart. If the work does end in that program they are its first
+sweeps, and otherwise they are dropped, so no number depends on a guess.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from itertools import accumulate, takewhile
+from operator import is_
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from wholebatch._exact.lower.program import Code, Program
+from wholebatch._exact.plan.addresses import SMALL
+from wholebatch._exact.plan.budget import Options
+from wholebatch._exact.run.ledger import Ledger
+from wholebatch._exact.run.runner import Runner
+from wholebatch._exact.run.values import Binding, Value, ancestors
+from wholebatch._exact.run.work import Work
+from wholebatch._kernels import backends
+from wholebatch._torch import dispatch, storage
+
+DEVICES = {"cuda", "xpu", "mps"}  # on a CPU there is nothing to keep busy
+_AT_ONCE = 4  # sweeps. Going from recording to launching and back costs the host as much as a small one does
+_MOVED = 1 / 32  # of a plan's memory. A whole tensor that is larger is waited for, rather than moved to its place
+
+
+class Guess(NamedTuple):
+    """How the work that began with some call ended, the last time."""
+
+    program: Program
+    bindings: tuple[int, ...]  # for each of its first nodes, a place among the bindings that were there already
+    values: tuple[tuple[int, int], ...]  # each slot that was there already, and its place among those values
+    turns: tuple[int, ...]  # for each of its other nodes, the number of calls that were put off before it
+    needs: tuple[int, ...]  # for each sweep that may start early, how many nodes must have come
+    wholes: tuple[int, ...]  # the bytes of each large tensor that was made meanwhile by an operator that ran at once
+    real: int  # the most that whole tensors came to
+
+
+class HeadStart:
+    """Follows one stretch of recording, from its first call to the computation that ends it."""
+
+    def __init__(self, first: Binding, options: Options, ledger: Ledger) -> None:
+        self._ledger, self._options = ledger, options
+        self._turns: dict[int, int] = {}  # by each binding's serial number
+        self._wholes: list[int] = []
+        older = [x for x in ancestors(ledger.live_values(), through_stored=True) if x is not first]
+        work = Work(older, (), options, ledger)
+        self._older = {x.serial: place for place, x in enumerate(older)}
+        self._values = {id(value): place for place, value in enumerate(work.values)}
+        limit, learns = ledger.allowance.limit(0), torch.is_grad_enabled()
+        self._key: Hashable = first.call, work.graph, options, limit, learns, backends.state()
+        self._guess: Guess | None = ledger.guesses.get(self._key)
+        self._runner: Runner | None = None
+        self._bindings: list[Binding] = []
+        self._slots: dict[Any, Value] = {}
+        self._places: list[Tensor] = []  # for the large whole tensors that are yet to come, the next one last
+        if self._guess is not None:
+            self._bindings = [older[place] for place in self._guess.bindings]
+            self._slots = {slot: work.values[place] for slot, place in self._guess.values}
+
+    def see(self, binding: Binding, values: list[Value]) -> bool:
+        """A call has been put off. Returns whether there is now a sweep to `launch`."""
+        turn = self._turns[binding.serial] = len(self._turns)
+        guess, bindings, slots = self._guess, self._bindings, self._slots
+        if guess is None or guess.turns[len(bindings) - len(guess.bindings)] != turn:
+            return False
+        node = guess.program.graph.nodes[len(bindings)]
+        # A real tensor has no slot, and so is its own default.
+        if node.call is not binding.call or not all(
+            map(is_, map(slots.get, node.reads, binding.inputs), binding.inputs)
+        ):
+            self.drop()
+            return False
+        bindings.append(binding)
+        slots.update(zip(node.made, values, strict=True))
+        slots.pop(None, None)
+        return len(bindings) >= guess.needs[0 if self._runner is None else self._runner.done]
+
+    def launch(self) -> None:
+        guess = self._guess
+        assert guess is not None
+        if (
+            self._runner is None
+            and max(guess.wholes[len(self._wholes) :], default=0) > _MOVED * guess.program.plan.peak
+        ):
+            return
+        try:
+            if (runner := self._runner or self._start(guess)) is None:
+                self.drop()
+                return
+            until = runner.done
+            while guess.needs[until] <= len(self._bindings):
+                until += 1
+            runner.run(until)
+        except BaseException as error:
+            self.drop()
+            if not isinstance(error, Exception):  # any other is met again by the step's own run, if it is the step's
+                raise
+
+    def _start(self, guess: Guess) -> Runner | None:
+        ledger, device = self._ledger, self._ledger.device
+        # The program's addresses were planned with these in place. Among its own tensors, they would split the gaps.
+        self._places = [torch.empty(n, dtype=torch.uint8, device=device) for n in guess.wholes[len(self._wholes) :]][
+            ::-1
+        ]
+        existing = {slot: self._slots[slot] for slot, _ in guess.values}
+        if any(bool(guess.program.graph.slots[slot].held) != bool(value.stored) for slot, value in existing.items()):
+            return None
+        stored = {slot: value.stored.on_device() for slot, value in existing.items() if value.stored}
+        if ledger.reservation.is_ready_for(guess.program, stored):
+            self._runner = Runner(guess.program, self._bindings, ledger.spill_to(self._options))
+            self._runner.share(existing)
+        return self._runner
+
+    def after_whole(self, tensor: Tensor) -> None:
+        """An operator that ran at once has made it. The sweeps are dropped if they have not left room for that."""
+        guess, wholes, nbytes = self._guess, self._wholes, storage.storage_of(tensor).nbytes()
+        wholes += [nbytes] * (nbytes > SMALL)
+        if guess is None:
+            return
+        unexpected = nbytes > SMALL and guess.wholes[len(wholes) - 1 : len(wholes)] != (nbytes,)
+        if unexpected or self._ledger.real.total() + nbytes > guess.real + SMALL:
+            self.drop()
+        elif nbytes > SMALL and self._places:
+            dispatch.under(None, storage.move, tensor, self._places.pop())
+
+    def is_running(self, work: Work, program: Program) -> bool:
+        """Whether the sweeps are that program's, on that work's bindings."""
+        self._places = []
+        bindings, runner = self._bindings, self._runner
+        return runner is not None and runner.program is program and bindings == work.bindings[: len(bindings)]
+
+    def drop(self) -> bool:
+        """Returns whether that has cost any value that was stored before."""
+        runner, slots = self._runner, self._slots
+        self._guess, self._runner, self._bindings, self._slots, self._places = None, None, [], {}, []
+        if runner is None:
+            return False
+        done: list[Code] = [*runner.program.sweeps[: runner.done + 1]]
+        freed = runner.program.plan.frees.union(*(code.sweep.frees for code in done))
+        self._ledger.evict(spent := [slots[slot] for slot in freed if slot in slots and slots[slot].stored])
+        return bool(spent)
+
+    def resume(self, work: Work, program: Program) -> Runner | None:
+        """The runner that has begun the program, if one has. Work that begins like this will guess the same."""
+        if self.is_running(work, program):
+            assert self._runner is not None
+            self._runner.slots.bindings = work.bindings
+            return self._runner
+        self._ledger.guesses[self._key] = self._learn(work, program)
+        return None
+
+    def _learn(self, work: Work, program: Program) -> Guess | None:
+        serials, nodes = [binding.serial for binding in work.bindings], program.graph.nodes
+        older = tuple(self._older[serial] for serial in takewhile(self._older.__contains__, serials))
+        turns = tuple(self._turns[serial] for serial in takewhile(self._turns.__contains__, serials[len(older) :]))
+        made = {slot for node in nodes[len(older) :] for slot in node.outputs}
+        existing = {slot: id(value) for slot, value in enumerate(work.values) if slot not in made}
+
+        def is_early(code: Code) -> bool:
+            known = all(index < len(older) + len(turns) and not nodes[index].ordered for index in code.sweep.nodes)
+            return known and not (code.sweep.spills or code.sweep.fetches)
+
+        lasts = [max(*code.sweep.nodes, *code.nodes, 0) + 1 for code in takewhile(is_early, program.sweeps)]
+        real, spills = self._ledger.real_peak, program.plan.spills or any(x.spilled for x in program.graph.slots)
+        if spills or not lasts or sum(self._wholes) > real or not all(x in self._values for x in existing.values()):
+            return None
+        values = tuple((slot, self._values[value]) for slot, value in existing.items())
+        ready = list(accumulate(lasts, max))
+        grouped = [ready[min(-(-index // _AT_ONCE) * _AT_ONCE, len(ready) - 1)] for index in range(len(ready))]
+        needs = *grouped, len(nodes) + 1  # the last of each is never reached
+        return Guess(program, older, values, (*turns, -1), needs, tuple(self._wholes), real)
+
+
+def follow(first: Binding, options: Options, ledger: Ledger) -> HeadStart | None:
+    if ledger.device.type not in DEVICES or options.budget is None or ledger.head_start is not None:
+        return None
+    ledger.head_start = start = HeadStart(first, options, ledger)
+    return start

@@ -1,0 +1,108 @@
+"""From calls that were put off to real tensors: finds the graph, its plan and its program, and runs that."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from wholebatch._exact.plan.allowance import OverBudget
+from wholebatch._exact.plan.budget import Options
+from wholebatch._exact.run.ledger import Ledger
+from wholebatch._exact.run.planning import Moment, Planner
+from wholebatch._exact.run.runner import Runner
+from wholebatch._exact.run.values import Binding, Value, made_by
+from wholebatch._exact.run.work import Work
+
+
+def compute(
+    due: list[Binding], wanted: Sequence[Value], options: Options, ledger: Ledger, moment: Moment
+) -> list[Tensor]:
+    """Runs and takes the `due` calls, and returns the `wanted` values whole. Nothing else will see a write to them."""
+    if options.budget is None and not (due or wanted):
+        return []
+    with ledger.lock:
+        joined = _compute(due, wanted, options, ledger, moment)
+        due.clear()  # they hold the whole step, which would seem to have a use for the results
+        return [joined[value] if value.layout.batch else _whole(value) for value in wanted]
+
+
+def _compute(
+    due: list[Binding], wanted: Sequence[Value], options: Options, ledger: Ledger, moment: Moment
+) -> dict[Value, Tensor]:
+    joined: dict[Value, Tensor] = {}
+    ran_out = None
+    while True:
+        work, runner, peak = None, None, 0
+        try:
+            planner = Planner(options, ledger, moment)
+            work, program = planner.program(due, [value for value in wanted if value not in joined])
+            peak = ledger.real.total() + ledger.stored_bytes - work.held + program.plan.peak
+            runner = ledger.head_start and ledger.head_start.resume(work, program)
+            runner, ledger.head_start = runner or Runner(program, work.bindings, ledger.spill_to(options)), None
+            _run(runner, work, options, ledger, joined)
+            break
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)
+            ledger.drop_head_start()
+            if work is not None and runner is not None and _may_try_again(error, runner, work, options):
+                ran_out = str(error).partition("\n")[0]
+                ledger.allowance.ran_out(peak)
+                due = _after_running_out(due, work, ledger, joined)
+                continue
+            if ran_out is not None and isinstance(error, OverBudget):
+                vars(error).setdefault("__notes__", []).append(f"Larger plans had run out of memory: {ran_out}")
+            # Some values are half freed, and a traceback would hold the rest, with the spill file.
+            for value in [*wanted, *made_by(due)] if work is None else work.values:
+                value.lose()
+                ledger.stored.pop(value, None)
+            raise
+    ledger.peak = max(ledger.peak, peak)
+    asked = set(wanted)  # the caller counts those
+    for value, slot in zip(work.values, work.graph.slots, strict=False):
+        if value.tensor is not None and (value.users or value not in asked):
+            ledger.count(value.tensor, slot.gradient, unsplit=False)
+    return joined
+
+
+def _run(runner: Runner, work: Work, options: Options, ledger: Ledger, joined: dict[Value, Tensor]) -> None:
+    values = work.values
+    for value in values if ledger.stored else ():
+        ledger.stored.pop(value, None)
+    runner.take(values)
+    try:
+        runner.run()
+    finally:
+        ledger.stored.update(dict.fromkeys(map(values.__getitem__, runner.slots.stored)))
+        ledger.repeated_flops += runner.give(values, options.budget is not None)
+        ledger.spilled += runner.spilled + runner.slots.fetched
+        joined.update({values[number]: tensor for number, tensor in runner.joined.items()})
+
+
+def _may_try_again(error: BaseException, runner: Runner, work: Work, options: Options) -> bool:
+    """Not in a collective, which other ranks may have finished, nor if what was being freed cannot be remade."""
+    full = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    safe = not runner.is_communicating and all(x.maker is not None for x in work.values if x.stored or x.spilled)
+    return full and safe and options.budget is not None and options.budget.is_auto
+
+
+def _after_running_out(due: list[Binding], work: Work, ledger: Ledger, joined: dict[Value, Tensor]) -> list[Binding]:
+    """Drops what was stored, which may be half freed. Returns the calls that have yet to run."""
+    for value in work.values:
+        value.spilled = None
+    ledger.evict(list(ledger.stored))
+    for whole in joined.values():
+        ledger.count(whole, False, unsplit=False)
+    return [binding for binding in due if not binding.ran]
+
+
+def _whole(value: Value) -> Tensor:
+    assert value.tensor is not None
+    # A call that has no result left to make will never read it again.
+    for reference in value.users:
+        user = reference()
+        if user is not None and any(result.maker for result in made_by([user])):
+            return value.tensor.clone()
+    return value.tensor

@@ -1,0 +1,201 @@
+"""The inner loop: one micro-batch through the lines of one sweep."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wholebatch._errors import WholebatchError
+from wholebatch._exact.graph.layout import Region, flat, sliced, window
+from wholebatch._exact.lower.program import Code, Draw, Fused, Join, Load, Number, Part, Result, Run, Whole
+from wholebatch._exact.run.microbatches import Microbatches
+from wholebatch._exact.run.sums import Sum, add_parts
+from wholebatch._exact.run.transfers import Transfers
+from wholebatch._exact.run.values import Binding
+
+
+class Slots:
+    """Where each value is while a program runs."""
+
+    def __init__(self, bindings: Sequence[Binding]) -> None:
+        self.bindings = bindings
+        self.wholes: dict[int, Tensor] = {}
+        self.stored: dict[int, Microbatches] = {}
+        self.spilled: dict[int, Microbatches] = {}
+        self.fetched = 0  # bytes
+
+
+class Loop:
+    """Takes micro-batches through one sweep. What it makes is its own until the sweep has ended."""
+
+    def __init__(self, code: Code, slots: Slots, transfers: Transfers, early: dict[int, Tensor]) -> None:
+        self._code, self._slots, self._transfers = code, slots, transfers
+        self._bindings, self._wholes = slots.bindings, slots.wholes
+        self._held: dict[int, Tensor] = {} if code.sweep.batch else slots.wholes
+        self._leaving: set[int] = set()  # still being copied to the spill
+        self._region = Region(1, 0, 0)
+        self.stores: dict[int, Microbatches] = {}
+        self.spills: dict[int, Microbatches] = {}
+        self.joined: dict[int, Tensor] = {}
+        self._kernels = [kernel.compiled.start(list(map(self._operand, kernel.constants))) for kernel in code.kernels]
+        self._sums = [
+            Sum(how, early.pop(result.slot, None) if result.slot is not None else None)
+            for total in code.totals
+            for how, result in zip(total.hows, total.results, strict=True)
+        ]
+
+    def run(self, region: Region) -> None:
+        self._region, held = region, self._held
+        for instruction, keeps, frees in self._code.bodies[region.stop - region.start]:
+            _HANDLERS[type(instruction)](self, instruction)
+            for slot in keeps:
+                if slot in self.stores:
+                    self.stores[slot].append(held[slot])
+                if slot in self.spills and self._transfers.send(self.spills[slot], held[slot]):
+                    self._leaving.add(slot)
+            for slot in frees:
+                held.pop(slot, None)
+        self._leaving.clear()
+
+    def totals(self) -> dict[int, Tensor]:
+        """The sums, once every micro-batch has been added."""
+        found: dict[Any, Tensor] = {}
+        for kernel, running in zip(self._code.kernels, self._kernels, strict=True):
+            for results, tensors in zip(kernel.totals, running.totals() if kernel.totals else (), strict=True):
+                for result, tensor in zip(results, tensors, strict=True):
+                    found[result.slot] = tensor
+        sums = iter(self._sums)
+        for call, _, results in self._code.totals:
+            tensors = [next(sums).total() for _ in results]
+            for result, tensor in zip(results, call.finish(*tensors) if call.finish else tensors, strict=True):
+                found[result.slot] = _conform(tensor, result, call.name)
+        found.pop(None, None)
+        return found
+
+    def _operand(self, operand: Any) -> Any:
+        kind = type(operand)
+        if kind is Part:
+            tensor = self._held[operand.slot]
+            return tensor if operand.view is None else operand.view.of(tensor)
+        if kind is not Whole:
+            return self._bindings[operand.node].numbers[operand.which] if kind is Number else operand
+        slot, node, read, view, split = operand
+        tensor = self._bindings[node].inputs[read] if slot is None else self._wholes[slot]
+        tensor = tensor if view is None else view.of(tensor)
+        return tensor if split is None else sliced(tensor, split, self._region.among(self._bindings[node].call.batch))
+
+    def _load(self, load: Load) -> None:
+        slot, view, fetches, last = load
+        if fetches:
+            tensor = self._transfers.take(slot, self._region.start)
+            self._slots.fetched += tensor.nbytes
+        else:
+            tensor = self._slots.stored[slot].read(self._region, last=last)
+        as_it_is = view is None or (tensor.stride() == view.strides and tensor.shape == view.shape)
+        self._held[slot] = tensor if as_it_is else view.of(tensor)  # type: ignore[union-attr]
+
+    def _fused(self, fused: Fused) -> None:
+        kernel, shape, operands, results = fused
+        held, tensors = self._held, []
+        for operand, is_gate in operands:
+            tensor = held[operand.slot] if operand.view is None and type(operand) is Part else self._operand(operand)
+            tensors.append(tensor.expand(shape) if is_gate else tensor)
+        for slot, layout, view, _ in results:
+            tensors.append(
+                tensor := torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=layout.device)
+            )
+            held[slot] = tensor  # type: ignore[index]
+        self._kernels[kernel](shape[0], tensors)
+
+    def _run(self, run: Run) -> None:
+        arguments, held, written = list(run.arguments), self._held, {}
+        for place, operand in run.operands:
+            arguments[place] = (
+                held[operand[0]] if type(operand) is Part and operand[1] is None else self._operand(operand)
+            )
+        for place, source, slot, copies in run.overwrites:
+            memory = (held if type(source) is Part else self._wholes)[source.slot]  # type: ignore[index]
+            memory = written[slot] = memory.clone() if copies or source.slot in self._leaving else memory
+            arguments[place] = memory if source.view is None else source.view.of(memory)
+        if run.blank is not None:
+            place, result = run.blank
+            arguments[place] = result.layout.empty(result.view)
+        if run.generator is not None:
+            seed = hash((self._bindings[run.node].seed, self._region.among(run.call.batch).start))
+            arguments[run.generator] = _generator(run.call.made[0].layout.device).manual_seed(seed)
+        returned = invoke(run, arguments)
+        returned = returned if isinstance(returned, tuple | list) else (returned,)
+        if written:
+            written.pop(None, None)
+            held.update(written)  # type: ignore[arg-type]
+        for result in run.results:
+            if result.slot is not None:
+                held[result.slot] = _conform(returned[result.which], result, run.call.name)
+        if run.sums:
+            batch, start, stop = self._region
+            add_parts([(self._sums[number], returned[which]) for number, which in run.sums], (stop - start) / batch)
+
+    def _draw(self, draw: Draw) -> None:
+        held, outer = self._held, self._region
+        batch, start, stop = outer.among(draw.each.call.batch)
+        results = [result.layout.empty(result.view) for result in draw.results]
+        for i in range(stop - start):
+            one, self._region = Region(stop - start, i, i + 1), Region(batch, start + i, start + i + 1)
+            self._held = {slot: window(held[slot], layout, one).contiguous() for slot, layout in draw.inputs}
+            self._run(draw.each)
+            for tensor, result in zip(results, draw.results, strict=True):
+                place = window(tensor, result.layout, one)
+                place.copy_(flat(self._held[result.slot]).view(place.shape))  # type: ignore[index]
+        self._held, self._region = held, outer
+        held.update((result.slot, tensor) for result, tensor in zip(draw.results, results, strict=True))  # type: ignore[misc]
+
+    def _join(self, join: Join) -> None:
+        slot, layout, takes = join
+        if takes and slot not in self._leaving:
+            self.joined[slot] = self._held[slot]
+            return
+        if not self._region.start:
+            self.joined[slot] = layout.empty()
+        place = window(self.joined[slot], layout, self._region)
+        place.copy_(flat(self._held[slot]).view(place.shape))
+
+
+_HANDLERS: dict[type, Callable[[Loop, Any], None]] = {
+    Load: Loop._load, Fused: Loop._fused, Run: Loop._run, Draw: Loop._draw, Join: Loop._join,
+}  # fmt: skip
+
+
+def invoke(run: Run, arguments: list[Any]) -> Any:
+    try:
+        return run.function(*arguments)
+    except Exception as error:
+        if not isinstance(error, WholebatchError):
+            note = f"Raised by `{run.call.name}`, which wholebatch put off. Run without it to find the line."
+            vars(error).setdefault("__notes__", []).append(note)
+        raise
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    """One that no other thread can disturb."""
+    return (
+        torch.cuda.default_generators[device.index].clone_state() if device.type == "cuda" else torch.Generator(device)
+    )
+
+
+def _conform(tensor: Tensor, result: Result, name: str) -> Tensor:
+    """`tensor` in the order in memory that its stand-in promised. Nearly always it is so already."""
+    view, strides = result.view, tensor.stride()
+    if tensor.shape != view.shape:
+        raise WholebatchError(
+            f"`{name}` gave the shape {tuple(tensor.shape)}, where PyTorch predicted {tuple(view.shape)}. "
+            "Please report this, and meanwhile split only the part of the model that comes before it."
+        )
+    if tensor.dtype is view.dtype and not (tensor.is_conj() or tensor.is_neg()):
+        if strides == view.strides:
+            return tensor
+        if view.orders(tensor):
+            return view.of(tensor)
+    return result.layout.empty(view).copy_(tensor)

@@ -1,0 +1,255 @@
+"""The memory of one model's step: what it holds, what it would hold unsplit, and what it may.
+
+A step runs from the first operator of a forward to the end of a backward pass, and so may span several blocks, as two
+views through one `Exact` do. Three things take memory in it. Whole tensors are counted as they are made, and cannot be
+given back. Stored values can, since each keeps the operator that made it. What a running plan takes, the plan knows.
+
+Stand-ins live just as long as stock's tensors would, so counting them too gives the unsplit step's memory.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from wholebatch._exact.graph.calls import Cost
+from wholebatch._exact.graph.recent import Recent
+from wholebatch._exact.plan.allowance import Allowance
+from wholebatch._exact.plan.budget import Budget, Options
+from wholebatch._exact.run.fits import Fits
+from wholebatch._exact.run.reservation import Reservation
+from wholebatch._exact.run.spill import Spill
+from wholebatch._exact.run.spill.host import Arena
+from wholebatch._exact.run.summary import Summary, Whole
+from wholebatch._exact.run.tally import Tally, Token
+from wholebatch._exact.run.values import Value
+from wholebatch._torch import internals, storage
+
+_TOKEN, _BYSTANDER = "_wholebatch_counted", "_wholebatch_bystander"
+_MOST_GRAPHS = 128
+_SMALL_BUFFER = 2**16  # numbers. Larger buffers, such as a queue of negatives, are not copied at every step
+
+_ledgers: weakref.WeakKeyDictionary[nn.Module, Ledger] = weakref.WeakKeyDictionary()
+latest: weakref.WeakKeyDictionary[nn.Module, Ledger] = weakref.WeakKeyDictionary()  # for `explain`
+
+
+def members(model: nn.Module) -> list[nn.Module]:
+    """The model, and those that it only stands for: an `Exact`'s, a compiled one's, or a `ModuleList`'s."""
+    if (original := internals.original_of(model)) is not None:
+        return [model, *members(original)]
+    if type(model).__module__ == "wholebatch" and "module" in vars(model):
+        return [model, *members(model.module)]  # type: ignore[arg-type]
+    listed = model.children() if type(model) in (nn.ModuleList, nn.ModuleDict) else ()
+    return [model, *chain.from_iterable(map(members, listed))]
+
+
+def ledger_of(model: nn.Module) -> Ledger:
+    """A `ModuleList` that is made anew for each block finds its first member's."""
+    key = next((member for member in members(model) if len(members(member)) == 1), model)
+    return _ledgers.get(key) or _ledgers.setdefault(key, Ledger())
+
+
+def empty_cache() -> None:
+    """Gives back to the system the pinned host memory that models keep to spill to, and any that PyTorch has cached.
+
+    What a step still needs is kept. The next step that spills pins its memory again, which is slow.
+
+    Examples:
+        >>> wb.empty_cache()  # after training, say, and before a long evaluation
+    """
+    for ledger in list(_ledgers.values()):
+        with ledger.lock:
+            for arena in ledger.arenas.values():
+                arena.release()
+    if torch.cuda.is_initialized():
+        internals.empty_host_cache()
+
+
+class _Saved(NamedTuple):
+    buffers: list[weakref.ref[Tensor]]
+    numbers: Tensor
+
+
+class Ledger:
+    """It lasts as long as the model, so it must not hold it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.allowance, self.fits = Allowance(), Fits()
+        self.reservation = Reservation()
+        self.plans: Recent[Any] = Recent(_MOST_GRAPHS)  # the latest for each graph
+        self.gaps: Recent[int] = Recent(_MOST_GRAPHS)  # what each graph has had to leave to the allocator
+        self.guesses: Recent[Any] = Recent(_MOST_GRAPHS)  # see `ahead`
+        self.head_start: Any = None
+        self.stored: weakref.WeakKeyDictionary[Value, None] = weakref.WeakKeyDictionary()
+        self.standins: list[weakref.ref[Any]] = []
+        self.arenas: dict[torch.device, Arena] = {}
+        self._spills: dict[str | None, Spill] = {}
+        self.summary: Summary | None = None
+        self.is_open = False  # operators are being counted
+        self.device = torch.device("cpu")
+        self._left = 0  # what awaited a backward pass when counting stopped
+        self._reset(0)
+
+    def _reset(self, gradients: int) -> None:
+        self._step, self.gradients = Token(), gradients
+        self.real, self.unsplit = Tally(gradients), Tally(gradients)
+        self.peak = self.unsplit_peak = self.real_peak = self.largest = 0
+        self.flops = self.repeated_flops = self.spilled = 0
+        self.copied = 0  # bytes of snapshots that could not share memory, and that backward will make again
+        self.joined = 0  # the most bytes made whole at once for an operator, whose gradient will be whole too
+        self.drawn = 0  # bytes of random numbers that were drawn whole, or would be under a larger budget
+        self.trains = self.looked_ahead = False
+        self.whole: dict[tuple[str, str, str], int] = {}
+        self.weights: set[int] = set()  # the parameters' numbers of elements
+        self._saved: list[_Saved] = []
+
+    @property
+    def awaits_backward(self) -> bool:
+        """False too if the forward's results have been dropped."""
+        return self.is_open or 2 * self.unsplit.total() > self._left > 0
+
+    def open(self, models: Sequence[nn.Module], budget: Budget | None, device: torch.device) -> None:
+        """Starts counting at a forward. It begins a new step, unless an earlier one awaits its backward."""
+        if not self.awaits_backward:
+            modules = internals.modules_of(models)
+            parameters = [p for p in internals.members_of(modules, "_parameters") if not nn.parameter.is_lazy(p)]
+            trained = [(p.numel(), p.itemsize) for p in parameters if p.requires_grad]
+            self._reset(gradients := sum(numel * size for numel, size in trained))
+            self.weights = {numel for numel, _ in trained}
+            self.device = next((p.device for p in parameters if not p.is_cpu), device)
+            self.allowance.begin(self.device, gradients)
+            # A step that adds to them needs a second set, which only a small one can find within the budget.
+            kept = sum(p.numel() * p.itemsize for p in parameters if p.is_cuda and p.is_leaf and p.grad is not None)
+            small = budget is not None and 4 * kept <= (budget.nbytes or self.allowance.customary)
+            self.reservation.open(self.device, kept * small, budget is not None and budget.is_auto)
+            for token, nbytes in self.fits.begin():
+                self.real.add(token, nbytes)
+                self.unsplit.add(token, nbytes)
+            if budget is not None:
+                self._save(internals.members_of(modules, "_buffers"))
+        self.allowance.budget, self.is_open = budget, True
+        if budget is not None:
+            self.allowance.limit(0)  # what is free is measured before the step takes any
+        self.standins = [reference for reference in self.standins if (buffer := reference()) and buffer.value]
+        for model in models:
+            latest.update(dict.fromkeys(members(model), self))
+
+    def close(self, *, after_backward: bool) -> None:
+        if self.is_open or after_backward:
+            self.is_open, self._left = False, self.unsplit.total() * (self.trains and not after_backward)
+            self.summary = self.so_far()
+            self.reservation.close()
+            if not self._left:
+                self._saved = []
+                self.allowance.learn(self.unsplit_peak, self.real_peak, trained=self.trains)
+                self.fits.learn(self.summary, self.allowance.holds(self.unsplit_peak))
+
+    def fail(self) -> None:
+        """The step is over. What is left of it must not be planned with the next."""
+        self.is_open, self._left, self.standins = False, 0, []
+        self.real_peak, self.allowance.owed = 0, (0, "")
+        self.drop_head_start()
+        self.reservation.close()
+        self.evict(list(self.stored))
+
+    def live_values(self) -> list[Value]:
+        """The split values that autograd or Python may yet ask for."""
+        values = [buffer.value for reference in self.standins if (buffer := reference())]
+        return [value for value in values if value is not None and value.layout.batch and not value.lost]
+
+    def drop_head_start(self) -> None:
+        start, self.head_start = self.head_start, None
+        if start is not None:
+            start.drop()
+
+    def spill_to(self, options: Options) -> Spill:
+        return self._spills.setdefault(options.directory, Spill(options.directory, self.arenas))
+
+    def so_far(self) -> Summary:
+        whole = [Whole(layer, line, nbytes, why) for (layer, line, why), nbytes in self.whole.items()]
+        ratio = 1 + self.repeated_flops / self.flops if self.flops else 1.0
+        return Summary(self.peak, self.unsplit_peak, ratio, self.spilled, sorted(whole, key=lambda x: -x.bytes))
+
+    def _save(self, buffers: Iterable[Tensor]) -> None:
+        """A refusal may come after the running statistics have been updated. It costs one copy for each dtype."""
+        groups: dict[Any, list[Tensor]] = {}
+        for x in buffers:
+            if type(x) is Tensor and x.layout is torch.strided and x.numel() <= _SMALL_BUFFER and not x.is_quantized:
+                groups.setdefault((x.dtype, x.device), []).append(x)
+        with torch.no_grad():
+            self._saved = [_Saved(list(map(weakref.ref, xs)), internals.flatten_all(xs)) for xs in groups.values()]
+
+    def restore_buffers(self) -> None:
+        for references, numbers in self._saved:
+            buffers = [buffer for reference in references if (buffer := reference()) is not None]
+            if len(buffers) == len(references) and sum(x.numel() for x in buffers) == len(numbers):
+                for buffer, old in zip(buffers, numbers.split([x.numel() for x in buffers]), strict=True):
+                    buffer.data.copy_(old.view(buffer.shape))
+        self._saved = []
+
+    def is_counted(self, tensor: Tensor) -> bool:
+        return getattr(storage.storage_of(tensor), _TOKEN, None) in self.unsplit
+
+    def count(self, tensor: Tensor, backward: bool, *, unsplit: bool = True) -> None:
+        """A whole tensor has been made. With `unsplit`, the unsplit step would hold it too."""
+        memory = storage.storage_of(tensor)
+        if tensor.is_cpu != (self.device.type == "cpu"):
+            return
+        token = getattr(memory, _TOKEN, None)
+        nbytes, gradient = memory.nbytes(), backward and tensor.numel() in self.weights
+        if token is None:
+            token = Token()
+            token.shared = Token()
+            setattr(memory, _TOKEN, token)
+            self.real.add(token.shared, nbytes, gradient)
+            self.largest = max(self.largest, nbytes * (not gradient))
+        if unsplit and token not in self.unsplit:
+            self.unsplit.add(token, nbytes, gradient)
+
+    def count_unmade(self, placeholder: Tensor, nbytes: int) -> None:
+        """Where we hold an empty tensor, the unsplit step would hold that many bytes."""
+        setattr(storage.storage_of(placeholder), _TOKEN, token := Token())
+        token.shared = Token()
+        self.unsplit.add(token, nbytes)
+
+    def note_bystander(self, tensor: Tensor) -> None:
+        """It was made during the step, from nothing of the step's: the loss's targets, or else the next batch."""
+        setattr(storage.storage_of(tensor), _BYSTANDER, self._step)
+
+    def adopt(self, tensor: Tensor) -> None:
+        """The step has read it."""
+        if getattr(storage.storage_of(tensor), _BYSTANDER, None) is self._step:
+            self.count(tensor, False)
+
+    def count_shared(self, source: Tensor, copy: Tensor) -> None:
+        """A lazy copy keeps the memory of `source` counted."""
+        if (token := getattr(storage.storage_of(source), _TOKEN, None)) is not None:
+            setattr(storage.storage_of(copy), _TOKEN, token.shared)
+
+    def note_put_off(self, cost: Cost) -> None:
+        """An operator that the unsplit step would run now."""
+        self.flops += cost.flops
+        if (nbytes := self.unsplit.total() + cost.workspace + cost.fixed) > self.unsplit_peak:
+            self.unsplit_peak = nbytes
+
+    def note_whole_operator(self, cost: Cost) -> None:
+        self.note_put_off(cost)
+        self.real_peak = max(self.real_peak, real := self.real.total() + cost.workspace + cost.fixed)
+        self.peak = max(self.peak, real + self.stored_bytes)
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(value.layout.nbytes for value in self.stored) if self.stored else 0
+
+    def evict(self, values: Iterable[Value]) -> None:
+        for value in values:
+            if value.maker is not None or value.spilled is not None:
+                value.stored = None
+                self.stored.pop(value, None)

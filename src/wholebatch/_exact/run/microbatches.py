@@ -1,0 +1,84 @@
+"""A split value that waits between sweeps. It may be read in other micro-batches than it was written in."""
+
+from __future__ import annotations
+
+from bisect import bisect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wholebatch._exact.graph.layout import Layout, Region, flat
+from wholebatch._exact.run.spill import Copy, Spill, Waiting
+
+
+class Microbatches:
+    """On the device, or with `spill` there."""
+
+    __slots__ = ("_edges", "_layout", "_run", "_spill", "_waiting", "size")
+
+    def __init__(self, layout: Layout, size: tuple[int, int], spill: Spill | None = None) -> None:
+        self._layout, self._spill = layout, spill
+        self.size = size  # the samples in each micro-batch, and in all
+        self._run = layout.nbytes // layout.view.dtype.itemsize // layout.outer
+        self._edges = [0]  # of the micro-batches, within a run
+        self._waiting: dict[int, Any] = {}
+
+    def append(self, microbatch: Tensor, waiting: Waiting | None = None) -> None:
+        """Nobody may write to it afterwards."""
+        self._waiting[len(self._edges) - 1] = microbatch if waiting is None else waiting
+        self._edges.append(self._edges[-1] + microbatch.numel() // self._layout.outer)
+
+    def send(self, microbatch: Tensor) -> Copy:
+        """Appends it to the spill."""
+        assert self._spill is not None
+        self.append(microbatch, waiting := self._spill.put(flat(microbatch)))
+        return waiting
+
+    def on_device(self) -> list[Tensor]:
+        return list(self._waiting.values())
+
+    def clear(self) -> None:
+        self._waiting.clear()
+
+    def has(self, batch: int, stop: int) -> bool:
+        """Whether the samples before `stop` have been appended."""
+        return self._run // batch * stop <= self._edges[-1]
+
+    def _parts(self, region: Region, last: bool) -> list[tuple[Any, int, int, int]]:
+        """For each micro-batch that holds some of those samples: it, its run's length, and the range wanted of that."""
+        sample, edges = self._run // region.batch, self._edges
+        low, high = sample * region.start, sample * region.stop
+        index, parts = bisect(edges, low) - 1, []
+        while edges[index] < high:
+            begin, end = edges[index : index + 2]
+            found = self._waiting.pop(index) if last and end <= high else self._waiting[index]
+            parts.append((found, end - begin, max(low - begin, 0), min(high, end) - begin))
+            index += 1
+        return parts
+
+    def read(self, region: Region, *, last: bool) -> Tensor:
+        """The numbers of those samples. With `last`, nobody will ask for them or for earlier ones again."""
+        each, batch = self.size
+        if batch == region.batch and region.start % each == 0 and region.stop == min(region.start + each, batch):
+            own: Tensor = self._waiting.pop(region.start // each) if last else self._waiting[region.start // each]
+            return own
+        parts, outer = self._parts(region, last), self._layout.outer
+        found: Tensor = parts[0][0]
+        length, first, after = parts[0][1:]
+        if len(parts) == 1 and after - first == length:
+            return found
+        if len(parts) == outer == 1:
+            return found.as_strided((after - first,), (1,), found.storage_offset() + first)
+        rows = [flat(found).view(outer, length)[:, first:after] for found, length, first, after in parts]
+        return (torch.cat(rows, 1) if len(rows) > 1 else rows[0]).contiguous().view(-1)
+
+    def fetch(self, region: Region, *, last: bool) -> tuple[Tensor, list[Copy]]:
+        """The same from the spill, once those copies have ended."""
+        parts, layout = self._parts(region, last), self._layout
+        widths = [after - first for _, _, first, after in parts]
+        found = torch.empty(layout.outer, sum(widths), dtype=layout.view.dtype, device=layout.device)
+        places = found.split(widths, 1) if len(parts) > 1 else (found,)
+        return found, [
+            source.copy_to(to, length, first) for (source, length, first, _), to in zip(parts, places, strict=True)
+        ]

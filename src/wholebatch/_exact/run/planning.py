@@ -1,0 +1,194 @@
+"""Finds the program for what is to be computed now, in the room that the budget leaves.
+
+Most calls in a step are small, or fit easily, and are planned alone. Otherwise the planner is shown the whole step:
+what is stored and how it could be made again, and a forecast of the backward pass.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from wholebatch._exact.graph.nodes import Graph
+from wholebatch._exact.lower.lowering import lowered
+from wholebatch._exact.lower.program import Program
+from wholebatch._exact.plan import budgeted, streaming
+from wholebatch._exact.plan.allowance import OverBudget
+from wholebatch._exact.plan.budget import Options
+from wholebatch._exact.plan.forecast import with_future
+from wholebatch._exact.plan.plans import Limits, Plan, Shortfall
+from wholebatch._exact.run import room
+from wholebatch._exact.run.ledger import Ledger
+from wholebatch._exact.run.values import Binding, Value, ancestors
+from wholebatch._exact.run.work import Work
+from wholebatch._kernels import backends
+
+_SMALL = 1 / 8  # of the budget. Stored values make way for so little without a new plan
+_UNFORESEEN = 1 / 16  # of the budget, left free for the rest of a forward that has stopped to read a value
+_STALE = 1.15  # times its room, at which a plan is made again
+_GAPS = 0.03  # of the budget, given up at the least each time that a plan leaves the allocator too many gaps
+
+
+class Moment(NamedTuple):
+    """Where in the step something has to be computed."""
+
+    in_forward: bool  # the model has more to do
+    in_backward: bool
+    at_the_end: bool  # of a block or of a backward pass
+    alone: bool  # nothing else that waits may be computed with it
+    name: Callable[[Sequence[int]], str]  # says which layer has the first of these parameters, given by their ids
+
+
+class Planner:
+    def __init__(self, options: Options, ledger: Ledger, moment: Moment) -> None:
+        self._options, self._ledger, self._allowance, self._moment = options, ledger, ledger.allowance, moment
+        self._gaps = 0  # bytes of the budget that the allocator will lose
+        self._excused = False  # the plan is over the budget, and may be
+        self._partial = moment.in_forward or (moment.in_backward and not moment.at_the_end)
+        self._continues = ledger.trains and not (moment.in_backward and moment.at_the_end)
+
+    def program(self, due: list[Binding], wanted: Sequence[Value]) -> tuple[Work, Program]:
+        ledger = self._ledger
+        local = Work(ancestors(wanted, due), wanted, self._options, ledger)
+        if self._options.budget is None:
+            return local, self._lowered(local, streaming.plan(local.graph, self._limits(0)))
+        limit, emptied = self._allowance.limit(room.whole_step(ledger, self._moment.in_forward)), False
+        self._gaps = ledger.gaps.get((local.graph, limit)) or 0
+        while True:
+            try:
+                work, plan = self._plan(local, due, wanted)
+            except OverBudget:
+                if emptied or not self._gaps:
+                    raise
+                ledger.reservation.start_afresh()
+                self._gaps, emptied = 0, True
+                continue
+            program = self._lowered(work, plan)
+            running = ledger.head_start is not None and ledger.head_start.is_running(work, program)
+            if not running and ledger.head_start is not None and ledger.head_start.drop():
+                return self.program(due, wanted)
+            if running or self._is_secured(work, program, limit):
+                if self._gaps:
+                    ledger.gaps[local.graph, limit] = self._gaps
+                return work, program
+            more = max(int(_GAPS * limit), self._gaps // 3)
+            self._gaps = max(self._gaps + more, ledger.reservation.workspaces.largest)
+
+    def _limits(self, space: int) -> Limits:
+        return room.limits_of(self._options, self._ledger, space)
+
+    def _lowered(self, work: Work, plan: Plan) -> Program:
+        return lowered(work.graph, plan, self._ledger.real.allowance_left(), backends.state())
+
+    def _is_secured(self, work: Work, program: Program, limit: int) -> bool:
+        """Whether the budget will hold for the memory that the allocator reserves."""
+        ledger, reservation, added = self._ledger, self._ledger.reservation, program.plan.needs - work.held
+        if not reservation.applies(limit) or self._excused or self._moment.alone or self._gaps > limit:
+            return True
+        # Even the worst gaps would not fill the budget, or it is little enough to go in those that there are.
+        if 2 * (ledger.real.total() + ledger.stored_bytes + added) <= limit or program.plan.needs <= _GAPS * limit:
+            return True
+        stored = {number: value.stored.on_device() for number, value in enumerate(work.values) if value.stored}
+        fits = reservation.secure(program, limit + ledger.gradients, stored, lasts=self._continues)
+        # Backward's workspaces cannot be measured yet, and are taken to be like forward's.
+        return fits and not (self._continues and reservation.workspaces.largest > self._gaps)
+
+    def _plan(self, local: Work, due: list[Binding], wanted: Sequence[Value]) -> tuple[Work, Plan]:
+        ledger, allowance, moment = self._ledger, self._allowance, self._moment
+        budget, real = room.usable(ledger, moment.in_forward), ledger.real.total() + self._gaps
+        reserve = max(allowance.lesson.reserve - real, 0) * (not moment.in_backward)
+        ample = budgeted.plan(local.graph, len(local.graph.nodes), self._limits(sys.maxsize))
+        assert isinstance(ample, Plan)
+        added = ample.needs - local.held
+        is_small = added <= _SMALL * budget
+        # Before Python goes on to a backward pass, it must be known that there will be room for one.
+        at_an_end = ledger.trains and not (moment.in_forward or moment.in_backward)
+        looks_ahead = at_an_end and 2 * ledger.unsplit_peak + real > budget and not (is_small and ledger.looked_ahead)
+        overdraft = None if moment.in_forward or moment.alone else self._overdraft()
+        if not overdraft and (moment.alone or not looks_ahead):
+            if real + ledger.stored_bytes + added + reserve * (not is_small) <= budget:
+                return local, ample
+            if (is_small or moment.alone) and (
+                room.make_room(ledger, budget - real - added, local.numbers) or moment.alone
+            ):
+                return local, ample
+        bindings = ancestors([*wanted, *ledger.live_values()], due, through_stored=True)
+        step = local if bindings == local.bindings else Work(bindings, wanted, self._options, ledger)
+        if not step.graph.nodes:
+            if overdraft:
+                raise self._refusal(*overdraft)
+            return local, ample
+        ledger.evict([value for value in ledger.stored if value not in step.numbers])
+        reserve = max(reserve, int(_UNFORESEEN * budget)) if moment.in_forward else reserve
+        return step, self._plan_step(step, budget, real + ledger.stored_bytes - step.held, reserve, overdraft)
+
+    def _plan_step(self, step: Work, budget: int, taken: int, reserve: int, overdraft: tuple[int, str] | None) -> Plan:
+        ledger, allowance, moment = self._ledger, self._allowance, self._moment
+        # Backward will copy the same tensors again, and builds a whole gradient by adding into zeros.
+        lasting = 0 if moment.in_backward else _rounded(ledger.copied + 2 * ledger.joined)
+        future, size = with_future(step.graph, _rounded(reserve), lasting, ledger.trains), len(step.graph.nodes)
+        ledger.looked_ahead = True
+        found = self._remembered(future, size, budget - taken, allowance.steady(ledger.unsplit_peak))
+        if overdraft and isinstance(found, Plan):
+            raise self._refusal(*overdraft)
+        if isinstance(found, Shortfall):
+            least, cause = taken + found.least, self._cause(step, found, taken)
+            if allowance.budget and allowance.budget.share and moment.in_forward:
+                allowance.owed = max(allowance.owed, (least - self._gaps, cause))
+            elif overdraft or not allowance.excuses(least, trains=ledger.trains):
+                raise self._refusal(*max(overdraft or allowance.owed, (least, cause)))
+            space, self._excused = max(found.least, 0 if moment.in_forward else allowance.customary - taken), True
+            found = self._remembered(future, size, space, 0)
+        assert isinstance(found, Plan)
+        return found
+
+    def _remembered(self, graph: Graph, real: int, space: int, slack: int) -> Plan | Shortfall:
+        key = graph, real, self._limits(0)
+        found: Plan | Shortfall | None
+        made_for, found = self._ledger.plans.get(key) or (0, None)
+        if found is None or not found.needs <= space <= _STALE * made_for:
+            made_for, found = space, budgeted.plan(graph, real, self._limits(space - slack))
+        if isinstance(found, Shortfall) and found.least <= space:
+            found = budgeted.plan(graph, real, self._limits(space))
+        if isinstance(found, Plan):
+            self._ledger.plans[key] = made_for, found
+        return found
+
+    def _overdraft(self) -> tuple[int, str] | None:
+        """What the step has taken beyond its budget, and for what. A share is known only once forward has ended."""
+        ledger, allowance, budget = self._ledger, self._allowance, self._options.budget
+        if budget is None or budget.is_auto or budget.share == 1:
+            return None
+        (least, cause), limit = allowance.owed, allowance.limit(ledger.unsplit_peak)
+        if ledger.real_peak > limit:
+            gradients = 3 * ledger.largest * (ledger.trains and not self._moment.in_backward)  # that backward will hold
+            least, cause = max((least, cause), (ledger.real_peak + gradients, self._whole_cause()))
+        return (least, cause) if least > limit and not allowance.excuses(least, trains=ledger.trains) else None
+
+    def _cause(self, step: Work, shortfall: Shortfall, taken: int) -> str:
+        joined = sum(step.values[number].layout.nbytes for number in step.joins)
+        if 2 * (taken - self._gaps + 4 * joined) > taken + shortfall.least:
+            return self._whole_cause()
+        crowded = step.bindings[min(shortfall.node, len(step.bindings) - 1) :][:1]
+        parameters = [x.parameter for x in ancestors((), crowded, through_stored=True)[::-1] if x.parameter]
+        return f"what one sample needs around {self._moment.name(parameters)}"
+
+    def _whole_cause(self) -> str:
+        whole = self._ledger.so_far().whole
+        if not whole:
+            return "the tensors that are whole, such as the results, their gradients or a batch of one sample"
+        layer, line, _, why = whole[0]
+        return f"the tensors that are whole, the largest in {layer or 'the model'} at {line}, as {why}"
+
+    def _refusal(self, least: int, cause: str) -> OverBudget:
+        ledger, spills = self._ledger, self._limits(0).spill is not None
+        return self._allowance.refusal(
+            least, cause, ledger.unsplit_peak, draws=ledger.drawn > 0, partial=self._partial, spills=spills
+        )
+
+
+def _rounded(nbytes: int) -> int:
+    """Up, to one of four sizes in each doubling, so that steps that differ a little share their graph."""
+    unit = 1 << max(nbytes.bit_length() - 3, 0)
+    return -(-nbytes // unit) * unit

@@ -1,0 +1,133 @@
+"""Runs a program, sweep by sweep, on one step's bindings."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from wholebatch._exact.graph.layout import Region
+from wholebatch._exact.lower.program import Code, Program
+from wholebatch._exact.plan.plans import Plan, Sweep
+from wholebatch._exact.run.instructions import Loop, Slots
+from wholebatch._exact.run.microbatches import Microbatches
+from wholebatch._exact.run.spill import Spill
+from wholebatch._exact.run.transfers import Transfers
+from wholebatch._exact.run.values import Binding, Value
+
+
+class Runner:
+    """Before `take`, it changes nothing of the step's but to use up stored values, so a run on a guess can be dropped.
+
+    Each sweep's sums count only once it has ended, so a plan that fails can be made anew.
+    """
+
+    def __init__(self, program: Program, bindings: Sequence[Binding], spill: Spill) -> None:
+        self.program, self.slots, self._spill = program, Slots(bindings), spill
+        self.done = 0  # sweeps
+        self.joined: dict[int, Tensor] = {}
+        self.spilled = 0  # bytes, on their way out
+        self.is_communicating = False
+        self._early: dict[int, Tensor] = {}
+        self._transfers: Transfers | None = None
+
+    def share(self, values: Mapping[int, Value]) -> None:
+        """Takes note of what exists already, by its slots."""
+        slots = self.slots
+        for number, value in values.items():
+            if value.tensor is not None:
+                slots.wholes[number] = value.tensor
+            if value.stored is not None:
+                slots.stored[number] = value.stored
+            if value.spilled is not None:
+                slots.spilled[number] = value.spilled
+
+    def take(self, values: Sequence[Value]) -> None:
+        """Takes that over, so that whatever the program frees is really freed."""
+        if self._transfers is None:
+            self.share(dict(enumerate(values)))
+        for value in values:
+            value.tensor = value.stored = value.spilled = None
+
+    def run(self, until: int | None = None) -> None:
+        """Runs the sweeps that are left, or those before `until`."""
+        program = self.program
+        starts = self._transfers is None
+        transfers = self._transfers or Transfers(program.plan, program.layouts, self.slots.spilled, self._spill)
+        self._transfers = transfers
+        try:
+            if starts:
+                self._start(transfers)
+            for code in program.sweeps[self.done : until]:
+                self._sweep(code, transfers)
+                self.done += 1
+            transfers.finish()
+        finally:
+            transfers.abandon()
+
+    def give(self, values: Sequence[Value], may_recompute: bool) -> int:
+        """Leaves each value as the sweeps that have ended left it. Returns the arithmetic that they repeated."""
+        slots, repeated = self.slots, 0
+        for code in self.program.sweeps[: self.done]:
+            sweep = code.sweep
+            for index in code.nodes:
+                binding = slots.bindings[index]
+                repeated += binding.call.cost.flops_again * binding.ran
+                binding.ran = True
+            for number in code.wholes:
+                values[number].maker = None
+            for number in () if may_recompute else sweep.stores | sweep.spills:
+                values[number].maker = None
+        for number, tensor in slots.wholes.items():
+            values[number].tensor = tensor
+        for number, stored in slots.stored.items():
+            values[number].stored = stored
+        for number, spilled in slots.spilled.items():
+            values[number].spilled = spilled
+        slots.wholes, slots.stored, slots.spilled, self._early, self._transfers = {}, {}, {}, {}, None
+        return repeated
+
+    def _start(self, transfers: Transfers) -> None:
+        program, slots = self.program, self.slots
+        for number in program.plan.spills:
+            slots.spilled[number] = Microbatches(program.layouts[number], slots.stored[number].size, self._spill)
+            for microbatch in slots.stored[number].on_device():
+                transfers.send(slots.spilled[number], microbatch)
+            del microbatch
+            self.spilled += program.layouts[number].nbytes
+        self._free(program.plan)
+        self._early = {number: program.layouts[number].empty() for number in program.gradients}
+
+    def _sweep(self, code: Code, transfers: Transfers) -> None:
+        sweep, slots, layouts = code.sweep, self.slots, self.program.layouts
+        batch, size = sweep.batch, (sweep.microbatch, sweep.batch)
+        spills: dict[int, Microbatches] = {}
+        if transfers.are_planned:
+            spills = {number: Microbatches(layouts[number], size, self._spill) for number in sweep.spills}
+            transfers.begin(self.done, spills)
+        loop = Loop(code, slots, transfers, self._early)
+        if batch:
+            loop.stores, loop.spills = {number: Microbatches(layouts[number], size) for number in sweep.stores}, spills
+            for start in range(0, batch, sweep.microbatch):
+                loop.run(Region(batch, start, min(start + sweep.microbatch, batch)))
+            slots.wholes.update(loop.totals())
+            slots.stored.update(loop.stores)
+            self.joined.update(loop.joined)
+            if transfers.are_planned:
+                slots.spilled.update(spills)
+                self.spilled += sum(layouts[number].nbytes for number in spills)
+                self._spill.end_sweep()
+        else:
+            self.is_communicating = any(self.program.graph.nodes[index].ordered for index in code.nodes)
+            loop.run(Region(1, 0, 0))
+            self.is_communicating = False
+        self._free(sweep)
+
+    def _free(self, done: Plan | Sweep) -> None:
+        slots = self.slots
+        for number in done.frees:
+            slots.wholes.pop(number, None)
+            if (stored := slots.stored.pop(number, None)) is not None:
+                stored.clear()  # its value still holds it, if this run is only a guess
+        for number in done.forgets:
+            slots.spilled.pop(number, None)

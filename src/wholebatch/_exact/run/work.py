@@ -1,0 +1,102 @@
+"""Finds the graph of what is to be computed now. A step that repeats an earlier one gets that one's graph."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from wholebatch._errors import WholebatchError
+from wholebatch._exact.graph.calls import JOIN, Call
+from wholebatch._exact.graph.layout import Layout
+from wholebatch._exact.graph.nodes import Graph, Node, Slot
+from wholebatch._exact.plan.budget import Options
+from wholebatch._exact.run.ledger import Ledger
+from wholebatch._exact.run.values import Binding, Value
+
+
+class Work:
+    """A graph, and this step's binding for each node and value for each slot.
+
+    After the bindings' nodes comes one for each of the `wanted` values that is split, which makes it whole.
+    """
+
+    def __init__(self, bindings: list[Binding], wanted: Sequence[Value], options: Options, ledger: Ledger) -> None:
+        self.bindings = bindings
+        self.numbers: dict[Value, int] = {}
+        nodes = self._nodes()
+        self.joins = [self.numbers.setdefault(value, len(self.numbers)) for value in wanted if value.layout.batch]
+        self.values = list(self.numbers)
+        if [value for value in (*self.values, *wanted) if value.maker is None and value.lost]:
+            raise WholebatchError(
+                "this tensor belongs to a step that failed or was interrupted. Run the forward again."
+            )
+        makers = (self.values[number].maker for number in self.joins)
+        joins = tuple(
+            (number, (maker.options if maker else options).most, maker is not None and maker.backward)
+            for number, maker in zip(self.joins, makers, strict=True)
+        )
+        self.graph, self.held = _graph(nodes, self._slots(set(wanted), options, ledger), joins)
+
+    def _nodes(self) -> tuple[Any, ...]:
+        """In plain tuples, and in plain loops: this is all that a repeated step spends on its graph."""
+        numbers, nodes = self.numbers, []
+        for binding in self.bindings:
+            reads: list[int | None] = []
+            for value in binding.inputs:
+                reads.append(numbers.setdefault(value, len(numbers)) if type(value) is Value else None)
+            for reference in binding.outputs:
+                value = reference()
+                reads.append(None if value is None or value.maker is None else numbers.setdefault(value, len(numbers)))
+            nodes.append(
+                (binding.call, binding.options.microbatch, binding.backward, binding.ran, binding.learns, *reads)
+            )
+        return tuple(nodes)
+
+    def _slots(self, asked: set[Value], options: Options, ledger: Ledger) -> tuple[Any, ...]:
+        planned, slots = {*self.bindings, None}, []
+        for value in self.values:
+            layout, maker, is_asked = value.layout, value.maker, value in asked
+            outlives = is_asked and not layout.batch
+            for holder in () if is_asked else value.holders:
+                outlives = outlives or holder() is not None
+            # Under a budget, what a call that has run would need again can be made again.
+            remade = layout.batch and options.budget is not None
+            for reference in value.users:
+                if (user := reference()) not in planned:
+                    outlives = outlives or not (remade and user.ran)  # type: ignore[union-attr]
+            if layout.batch:  # whatever cannot be made again stays, since what follows from it may have to be
+                outlives = outlives or (bool(remade) and maker is None)
+                slots.append((layout, outlives, value.stored and value.stored.size, value.spilled is not None, False))
+            else:
+                gradient = maker is not None and maker.backward and layout.numel in ledger.weights
+                slots.append((layout, outlives, None, False, gradient))
+        return tuple(slots)
+
+
+@functools.lru_cache(maxsize=256)
+def _graph(nodes: tuple[Any, ...], slots: tuple[Any, ...], joins: tuple[Any, ...]) -> tuple[Graph, int]:
+    """With the bytes of it that are on the device already."""
+    found = [_node(*node) for node in nodes]
+    values = [_slot(*slot) for slot in slots]
+    for number, most, backward in joins:
+        layout: Layout = slots[number][0]
+        found.append(Node((number,), (len(values),), layout.batch, most, True, backward, False, False, role=JOIN))
+        values.append(Slot(layout.nbytes, False, True, layout=layout))
+    return Graph(tuple(found), tuple(values)), sum(slot.nbytes for slot in values if slot.held)
+
+
+def _node(call: Call, microbatch: int | None, backward: bool, ran: bool, learns: int, *numbers: int | None) -> Node:
+    reads, made, cost, overwrites = numbers[: len(call.reads)], numbers[len(call.reads) :], call.cost, None
+    for how, number in zip(call.made, made, strict=True):
+        if number is not None:
+            overwrites = overwrites if how.read is None or call.random else reads[how.read]
+        elif how.layout.batch:  # nobody wants it, but the kernel makes it
+            cost = cost._replace(workspace=cost.workspace + how.layout.nbytes)
+    inputs, outputs = (tuple(number for number in side if number is not None) for side in (reads, made))
+    traits = call.cheap, backward, ran, call.ordered, cost, overwrites, call.role, learns
+    return Node(inputs, outputs, call.batch, Options(microbatch, None, None).most, *traits, None, call, reads, made)
+
+
+def _slot(layout: Layout, outlives: bool, held: tuple[int, int] | None, spilled: bool, gradient: bool) -> Slot:
+    return Slot(layout.nbytes, layout.batch > 0, outlives, held, spilled, gradient, layout.outer > 1, layout)

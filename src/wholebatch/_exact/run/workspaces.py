@@ -1,0 +1,110 @@
+"""Measures the memory that an operator takes for itself on a CUDA device, by running it on zeros.
+
+cuDNN chooses its workspace by shape, card and version. PyTorch's own kernels copy inputs that are not laid out as they
+like. Neither says so beforehand, and either can be as large as the activations.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wholebatch._exact.graph.calls import Read
+from wholebatch._exact.graph.layout import View
+from wholebatch._exact.graph.recent import Recent
+from wholebatch._exact.lower.operands import is_part, read_view
+from wholebatch._exact.lower.program import Number, Program, Run
+from wholebatch._exact.plan.addresses import Block, growth
+from wholebatch._torch import allocator
+
+_MOST_CALLS = 10_000
+
+
+class Workspaces:
+    def __init__(self) -> None:
+        self._known: Recent[tuple[int, ...]] = Recent(_MOST_CALLS)
+        self.largest = 0  # that a library has taken in the latest program to be measured
+
+    def of(self, run: Run) -> tuple[int, ...]:
+        """The bytes of each block that it allocates and frees again."""
+        known = self._known.get(_key(run))
+        return known if known is not None else (self.largest,) * bool(run.call.cost.flops)
+
+    def measure(self, program: Program, device: torch.device) -> bool:
+        """Tries each new call that there is room to try. Returns whether that has changed anything."""
+        lines = (line.instruction for code in program.sweeps for body in code.bodies.values() for line in body)
+        runs = {_key(run): run for run in lines if type(run) is Run and run.samples}
+        new = [run for key, run in runs.items() if self._known.get(key) is None]
+        free = [block for block in map(Block._make, allocator.blocks(device) or ()) if block.free] if new else []
+        before = allocator.state(device), list(map(self.of, new))
+        for run in new:
+            sizes = [_nbytes(_view(run, read)) for read in run.call.reads] + [_nbytes(x.view) for x in run.results]
+            sizes.append(self.largest if run.call.cost.flops else max(sizes, default=0))
+            if not growth(enumerate(sizes), free, {})[0]:
+                self._known[_key(run)] = _measured(run, device)
+        libraries = (self._known.get(key) for key, run in runs.items() if run.call.cost.flops)
+        self.largest = max((self.largest if sizes is None else sum(sizes) for sizes in libraries), default=0)
+        return before != (allocator.state(device), list(map(self.of, new)))
+
+
+def _key(run: Run) -> Hashable:
+    return run.call, run.samples, len(run.sums)
+
+
+def _nbytes(view: View) -> int:
+    reach = sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
+    return (reach + 1) * view.dtype.itemsize * (math.prod(view.shape) > 0)
+
+
+def _view(run: Run, read: Read) -> View:
+    if is_part(read):
+        return read_view(run.call, read, run.samples)
+    shape = list(read.view.shape)
+    if read.split is not None:
+        shape[read.split.axis] = shape[read.split.axis] // run.call.batch * run.samples
+    return read.view._replace(shape=tuple(shape))
+
+
+def _measured(run: Run, device: torch.device) -> tuple[int, ...]:
+    call = run.call
+    if call.made[0].layout.device != device or call.random or call.blank or "rnn" in call.name:
+        return ()
+    # Zeros are valid as an index, a label and a probability. If a call refuses them, its cost's guess stands.
+    with suppress(RuntimeError, ValueError, IndexError):
+        arguments = _zeros_for(run)
+        if call.name != "convolution_backward":
+            return _passing(run, arguments, device)
+        masks = [[i == k for k in range(3)] for i in range(2) if arguments[-1][i]]  # each has a workspace in turn
+        return max((_passing(run, [*arguments[:-1], mask], device) for mask in masks), key=sum, default=())
+    return ()
+
+
+def _zeros_for(run: Run) -> list[Any]:
+    arguments = list(run.arguments)
+    read_places = iter(place for place, operand in run.operands if type(operand) is not Number)
+    written_places = iter(overwrite.place for overwrite in run.overwrites)
+    for place in (place for place, operand in run.operands if type(operand) is Number):
+        arguments[place] = 1
+    for read in run.call.reads:
+        view = _view(run, read)
+        tensor = torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=read.device)
+        arguments[next(written_places if read.written else read_places)] = tensor.zero_()
+    return arguments
+
+
+def _passing(run: Run, arguments: list[Any], device: torch.device) -> tuple[int, ...]:
+    """Only the number of the blocks and their sum can be seen."""
+    if run.call.cost.flops and torch.backends.cudnn.benchmark:  # its first call tries every kernel
+        run.function(*arguments)
+    before = allocator.freed(device)
+    returned = run.function(*arguments)
+    nbytes, count = (now - then for now, then in zip(allocator.freed(device), before, strict=True))
+    results = returned if isinstance(returned, tuple | list) else (returned,)
+    # A result in another order than was promised is copied.
+    copied = [x.nbytes for r in run.results if isinstance(x := results[r.which], Tensor) and not r.view.orders(x)]
+    return (*[nbytes // max(count, 1)] * count, *copied)
