@@ -1,0 +1,170 @@
+"""A budget holds for what the allocator reserves from the device, from the first step on."""
+
+import gc
+
+import pytest
+import torch
+
+import nullgpu
+import wholebatch as wb
+from nullgpu.measure import MIB, Peaks
+from nullgpu.training import Training
+
+pytestmark = pytest.mark.null_gpu
+
+SLACK = 1.02
+LAYOUTS = {"channels_last": torch.channels_last, "contiguous": torch.contiguous_format}
+
+
+def share(training, divisor):
+    """That part of what a stock step reserves."""
+    peaks = Peaks(training.model)
+    training.step()
+    return peaks.reserved // divisor
+
+
+def reserved(training, step, steps=3):
+    peaks = Peaks(training.model)
+    for _ in range(steps):
+        step()
+    return peaks.reserved
+
+
+def stepper(training, budget, backward="inside"):
+    wrapped = wb.Exact(training.model, memory=budget) if backward == "Exact" else None
+
+    def step():
+        if backward == "inside":
+            training.step(budget)
+        elif backward == "after":
+            with wb.exact(training.model, memory=budget):
+                loss = training.loss()
+            loss.backward()
+        else:
+            training.loss(wrapped).backward()
+        training.model.zero_grad()
+
+    return step
+
+
+def accumulating(training, budget):
+    """A step whose gradients stay, so that the next one's are added to them."""
+
+    def step():
+        training.model.zero_grad(set_to_none=False)
+        with wb.exact(training.model, memory=budget):
+            training.loss().backward()
+
+    return step
+
+
+@pytest.mark.parametrize("divisor", [2, 4, 8])
+def test_a_budget_holds_for_reserved_memory(divisor):
+    training = Training("resnet50", 128, layout=torch.contiguous_format)
+    budget = share(training, divisor)
+    assert reserved(training, accumulating(training, budget)) / budget <= SLACK
+
+
+def test_a_budget_of_nearly_all_that_is_free_does_not_run_out():
+    training = Training("resnet50", 128, layout=torch.contiguous_format)
+    budget = share(training, 4)
+    gc.collect()
+    torch.cuda.empty_cache()
+    room = torch.cuda.memory_reserved() + int(SLACK * budget) + sum(p.nbytes for p in training.model.parameters())
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+    try:
+        reserved(training, accumulating(training, budget))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.parametrize(
+    ("name", "batch", "layout", "backward"),
+    [
+        *(("resnet50", 128, "channels_last", backward) for backward in ("inside", "after", "Exact")),
+        ("resnet50", 128, "contiguous", "after"),
+        ("mobilenet_v3_large", 256, "channels_last", "Exact"),
+        ("mobilenet_v3_large", 256, "contiguous", "inside"),
+        ("efficientnet_b0", 128, "channels_last", "after"),
+        ("densenet121", 128, "contiguous", "Exact"),
+        ("convnext_tiny", 128, "channels_last", "inside"),
+        ("deeplabv3_resnet50", 32, "channels_last", "inside"),
+    ],
+)
+def test_a_budget_holds_for_other_models_and_ways_to_call_backward(name, batch, layout, backward):
+    training = Training(name, batch, layout=LAYOUTS[layout])
+    budget = share(training, 4)
+    assert reserved(training, stepper(training, budget, backward)) / budget <= SLACK
+
+
+def test_a_budget_covers_cudnns_workspace():
+    """PyTorch keeps a cuDNN plan for each shape, so no other test has images whose maps are of these sizes."""
+    workspace = 256 * MIB
+    nullgpu.set_workspace(workspace)
+    try:
+        training = Training("resnet50", 64, size=330)
+        budget = share(training, 4)
+        assert workspace > 5 * (SLACK - 1) * budget
+        assert reserved(training, stepper(training, budget)) / budget <= SLACK
+    finally:
+        nullgpu.set_workspace(0)
+
+
+def test_an_optimizers_state_is_not_the_budgets():
+    """AdamW makes its state after the first backward, where it could settle in memory that the step will need again."""
+    training = Training("resnet50", 128)
+    model, budget = training.model, share(training, 4)
+
+    # What the optimizer reserves by itself: its state, and the temporaries of its step.
+    peaks, alone = Peaks(model), torch.optim.AdamW(model.parameters())
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    alone.step()
+    its_own = peaks.reserved
+    alone.zero_grad()
+    alone.state.clear()
+
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step():
+        with wb.exact(model, memory=budget):
+            training.loss().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    assert (reserved(training, step, steps=4) - its_own) / budget <= SLACK
+
+
+def test_a_budget_holds_as_shapes_change():
+    training = Training("resnet50", 128)
+    budget = share(training, 4)
+    batches = [training.make_batch(*shape) for shape in [(128, 192), (128, 256), (128, 224), (77, 224)]]
+
+    def epoch():
+        for batch in batches:
+            training.step(budget, batch=batch)
+
+    assert reserved(training, epoch, steps=2) / budget <= SLACK
+
+
+@pytest.mark.parametrize("backward", ["inside", "after", "Exact"])
+def test_a_steady_step_neither_waits_nor_asks_the_driver_for_memory(backward):
+    training = Training("resnet50", 128)
+    step = stepper(training, share(training, 4), backward)
+    reserved(training, step)
+    with nullgpu.counting() as counts:
+        step()
+    assert (counts["waits"], counts["mallocs"], counts["frees"]) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("backward", ["inside", "after", "Exact"])
+def test_emptying_pytorchs_cache_gives_everything_back(backward):
+    training = Training("resnet50", 128)
+    step = stepper(training, share(training, 4), backward)
+    gc.collect()
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    for _ in range(3):
+        step()
+    torch.cuda.empty_cache()  # with no collection first: a cycle must not hold the device's memory
+    assert torch.cuda.memory_reserved() <= before

@@ -1,0 +1,84 @@
+"""What a steady step under `exact` launches and allocates in PyTorch's real CUDA host code."""
+
+import random
+
+import pytest
+import torch
+
+import wholebatch as wb
+from nullgpu.clock import Clock
+from nullgpu.device import counters
+from nullgpu.training import Training
+from wholebatch._exact.plan import addresses
+from wholebatch._exact.record import cursor
+from wholebatch._torch import allocator
+
+GIB = 2**30
+
+
+@pytest.fixture(scope="module")
+def training():
+    return Training("resnet50", 256)
+
+
+def steady(step):
+    clock = Clock()
+    for _ in range(3):
+        clock.count(step)
+    clock.time(step)
+    return clock.projection("4090")
+
+
+@pytest.mark.parametrize(("divisor", "traffic", "launches"), [(2, 0.95, 1.2), (4, 1.2, 1.6), (8, 1.8, 4.5)])
+def test_fused_sweeps_move_and_launch_little_more_than_stock(training, divisor, traffic, launches):
+    stock = steady(training.step)
+    ours = steady(lambda: training.step(int(10.5 * GIB / divisor)))
+    assert ours["moved_gb"] <= traffic * stock["moved_gb"]
+    assert ours["launches"] <= launches * stock["launches"]
+    assert (ours["waits"], ours["unpriced"], ours["sent_gb"]) == (0, 0, 0)
+    assert not {"native_batch_norm", "native_batch_norm_backward"} & ours["kernel_ms"].keys()
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_known_step_is_launched_while_it_is_recorded(training, wrapped):
+    """By the time that autograd has come to the first layer, nearly all of the step has gone to the device."""
+    model, seen = training.model, []
+    forward = wb.Exact(model, memory=3 * GIB) if wrapped else None
+
+    def note(module, args, result):
+        result.grad_fn.register_prehook(lambda _: seen.append(counted()))
+
+    def counted():
+        return counters()["launches"]
+
+    with model.bn1.register_forward_hook(note):
+        for _ in range(3):
+            before = counted()
+            training.step(None if wrapped else 3 * GIB, forward)
+    assert seen[-1] - before >= 0.9 * (counted() - before)
+
+
+def test_a_known_step_is_found_by_the_cursor_alone(training, monkeypatch):
+    for _ in range(2):
+        training.step(3 * GIB)
+    looked_up, branch = [], cursor.Cursor.branch
+    monkeypatch.setattr(cursor.Cursor, "branch", lambda *args: looked_up.append(args[1].name) or branch(*args))
+    training.step(3 * GIB)
+    assert len(looked_up) <= 3, looked_up  # of some 570: those that make a tensor from none
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_model_of_the_allocator_reserves_what_the_allocator_does(seed):
+    chance, device, events, live = random.Random(seed), torch.device("cuda", 0), [], []
+    for name in range(600):
+        events.append((name, int(2 ** chance.uniform(6, 27))))
+        live.append(name)
+        events += [(live.pop(chance.randrange(len(live))), 0)] * (chance.random() < 0.8)
+    torch.cuda.empty_cache()
+    torch.empty(seed * 300 * 2**20, dtype=torch.uint8, device=device)
+    free = [block for block in map(addresses.Block._make, allocator.blocks(device)) if block.free]
+    before, tensors = torch.cuda.memory_reserved(), {}
+    for name, nbytes in events:
+        tensors[name] = torch.empty(nbytes, dtype=torch.uint8, device=device) if nbytes else None
+    # Which of two equal blocks is taken depends on the addresses of segments that do not exist yet.
+    assert sum(addresses.growth(events, free, {})) == pytest.approx(torch.cuda.memory_reserved() - before, rel=0.02)
