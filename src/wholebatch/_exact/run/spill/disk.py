@@ -18,12 +18,11 @@ from torch import Tensor
 
 from wholebatch._errors import WholebatchError
 from wholebatch._exact.run.spill.extents import Extents
+from wholebatch._exact.run.spill.heap import Heap
 from wholebatch._exact.run.spill.lanes import lanes_of
 from wholebatch._torch.storage import address_to_read
 
 Job = Future[OSError | None]
-
-_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 class File:
@@ -32,7 +31,7 @@ class File:
     def __init__(self, directory: str) -> None:
         self._directory, self._extents = directory, Extents()
         self._extents.add(0, sys.maxsize)
-        self.size = self.moved = 0
+        self.size, self.heap = 0, Heap()
         try:
             os.makedirs(directory, 0o700, exist_ok=True)
             self.worker = _Worker(tempfile.TemporaryFile(buffering=0, prefix="wholebatch-", dir=directory))  # noqa: SIM115
@@ -44,22 +43,17 @@ class File:
         waiting, out = _InFile(), lanes_of(flat.device)[0]
         start = self._extents.lend(waiting, flat.nbytes)
         assert start is not None
-        self.size, self.moved = max(self.size, start + flat.nbytes), self.moved + flat.nbytes * flat.is_cpu
+        self.size = max(self.size, start + flat.nbytes)
+        self.heap.note(flat)
         written = self.worker.submit(_Worker.write, start, flat.cpu() if out.stream is None else flat, out.now())
         waiting.file, waiting.start, waiting.written = self, start, written
         return waiting
 
     def tidy(self) -> None:
-        """glibc keeps freed blocks, which the next sweep's sizes may not fit. Together they would set the peak.
-
-        Giving them back costs page faults, so it is done only where the host is the device.
-        """
+        """Gives back the end of the file, if nothing waits there."""
         if (needed := self._extents.holes()[-1][0]) < self.size:
             self.size = needed
             self.worker.submit(_Worker.truncate, needed)
-        if _trim is not None and self.moved > 2**25:
-            self.moved = 0
-            _trim(0)
 
     def finish(self, job: Job) -> None:
         if (error := job.result()) is not None:
@@ -85,7 +79,7 @@ class _InFile:
     def copy_to(self, place: Tensor, length: int, first: int) -> _Read:
         back, size = lanes_of(place.device)[1], place.itemsize
         target = place if place.is_cpu or back.stream is not None else torch.empty_like(place, device="cpu")
-        self.file.moved += place.nbytes * place.is_cpu
+        self.file.heap.note(place)
         job = self.file.worker.submit(_Worker.read, self.start + first * size, length * size, target, back.now())
         return _Read(self, job, place, target)
 
