@@ -43,4 +43,5 @@ nav:
   - evidence.md
   - benchmarks.md
   - troubleshooting.md
+  - CHANGELOG.md
   - architecture.md

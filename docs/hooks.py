@@ -1,4 +1,4 @@
-"""Brings the README and the examples into the site, so that links work both there and in a checkout."""
+"""Brings the README, the changelog and the examples into the site, so that links work both there and in a checkout."""
 
 import re
 from pathlib import Path
@@ -11,6 +11,7 @@ ROOT = Path(__file__).parent.parent
 def on_files(files, config):
     readme = (ROOT / "README.md").read_text().replace("](docs/", "](")
     files.append(File.generated(config, "index.md", content=readme))
+    files.append(File.generated(config, "CHANGELOG.md", abs_src_path=str(ROOT / "CHANGELOG.md")))
     for path in (ROOT / "examples").glob("*.py"):
         files.append(File.generated(config, f"examples/{path.stem}.txt", abs_src_path=str(path)))
 
