@@ -77,7 +77,7 @@ MUTATIONS = {
     ),
     "the program of a head start": (
         "_exact/run/ahead.py",
-        "runner.program is program and ",
+        "runner.program is not program or ",
         "",
         "exact/test_repeats.py",
     ),

@@ -69,6 +69,7 @@ def test_known_shapes_are_neither_planned_nor_lowered_again_and_host_memory_is_f
             model(images(size=size)[:samples], chance.random() + 0.5, boxes).backward()
 
     monkeypatch.setattr(ahead, "DEVICES", {"cpu"})
+    monkeypatch.setattr(ahead, "FEWEST", 0)
     model, chance, counts = wb.Exact(Ragged(3), memory="200KiB"), random.Random(0), itertools.cycle([3, 4, 5])
     for _ in range(4):
         epoch()

@@ -152,7 +152,7 @@ def _restore(leaf: Any) -> None:
 def _before_accumulating(gradients: Any) -> None:
     found, leaf = passes.get(nodes.task()), nodes.running()
     idle = found is not None and found.is_computed and found.recorder.pending.is_idle
-    if idle and type(leaf.variable.grad) is not StandIn:  # the recorder would only pass each operator on
+    if idle and StandIn not in map(type, (*gradients, leaf.variable.grad)):  # each operator would only be passed on
         extensions.stop()
         return dispatch.leave_for_this_node()
     if found is None:  # nothing else will

@@ -27,6 +27,7 @@ from wholebatch._kernels import backends
 from wholebatch._torch import dispatch, storage
 
 DEVICES = {"cuda", "xpu", "mps"}  # on a CPU there is nothing to keep busy
+FEWEST = 32  # calls. A model that reads a value at every layer would spend more on each guess than it could gain
 _AT_ONCE = 4  # sweeps. Going from recording to launching and back costs the host as much as a small one does
 _MOVED = 1 / 32  # of a plan's memory. A whole tensor that is larger is waited for, rather than moved to its place
 
@@ -50,13 +51,15 @@ class HeadStart:
         self._ledger, self._options = ledger, options
         self._turns: dict[int, int] = {}  # by each binding's serial number
         self._wholes: list[int] = []
-        older = [x for x in ancestors(ledger.live_values(), through_stored=True) if x is not first]
+        self._first, self._is_short = first.call, bool(ledger.is_short.get(first.call))
+        live = () if self._is_short else ledger.live_values()
+        older = [x for x in ancestors(live, through_stored=True) if x is not first]
         work = Work(older, (), options, ledger)
         self._older = {x.serial: place for place, x in enumerate(older)}
         self._values = {id(value): place for place, value in enumerate(work.values)}
         limit, learns = ledger.allowance.limit(0), torch.is_grad_enabled()
         self._key: Hashable = first.call, work.graph, options, limit, learns, backends.state()
-        self._guess: Guess | None = ledger.guesses.get(self._key)
+        self._guess: Guess | None = None if self._is_short else ledger.guesses.get(self._key)
         self._runner: Runner | None = None
         self._bindings: list[Binding] = []
         self._slots: dict[Any, Value] = {}
@@ -72,10 +75,8 @@ class HeadStart:
         if guess is None or guess.turns[len(bindings) - len(guess.bindings)] != turn:
             return False
         node = guess.program.graph.nodes[len(bindings)]
-        # A real tensor has no slot, and so is its own default.
-        if node.call is not binding.call or not all(
-            map(is_, map(slots.get, node.reads, binding.inputs), binding.inputs)
-        ):
+        expected = map(slots.get, node.reads, binding.inputs)  # a real tensor has no slot, and so stands for itself
+        if node.call is not binding.call or not all(map(is_, expected, binding.inputs)):
             self.drop()
             return False
         bindings.append(binding)
@@ -86,13 +87,11 @@ class HeadStart:
     def launch(self) -> None:
         guess = self._guess
         assert guess is not None
-        if (
-            self._runner is None
-            and max(guess.wholes[len(self._wholes) :], default=0) > _MOVED * guess.program.plan.peak
-        ):
+        coming = guess.wholes[len(self._wholes) :]
+        if self._runner is None and max(coming, default=0) > _MOVED * guess.program.plan.peak:
             return
         try:
-            if (runner := self._runner or self._start(guess)) is None:
+            if (runner := self._runner or self._start(guess, coming)) is None:
                 self.drop()
                 return
             until = runner.done
@@ -104,12 +103,10 @@ class HeadStart:
             if not isinstance(error, Exception):  # any other is met again by the step's own run, if it is the step's
                 raise
 
-    def _start(self, guess: Guess) -> Runner | None:
+    def _start(self, guess: Guess, coming: tuple[int, ...]) -> Runner | None:
         ledger, device = self._ledger, self._ledger.device
         # The program's addresses were planned with these in place. Among its own tensors, they would split the gaps.
-        self._places = [torch.empty(n, dtype=torch.uint8, device=device) for n in guess.wholes[len(self._wholes) :]][
-            ::-1
-        ]
+        self._places = [torch.empty(n, dtype=torch.uint8, device=device) for n in coming][::-1]
         existing = {slot: self._slots[slot] for slot, _ in guess.values}
         if any(bool(guess.program.graph.slots[slot].held) != bool(value.stored) for slot, value in existing.items()):
             return None
@@ -132,10 +129,12 @@ class HeadStart:
             dispatch.under(None, storage.move, tensor, self._places.pop())
 
     def is_running(self, work: Work, program: Program) -> bool:
-        """Whether the sweeps are that program's, on that work's bindings."""
+        """Whether the sweeps are that program's, on that work's bindings and values."""
         self._places = []
         bindings, runner = self._bindings, self._runner
-        return runner is not None and runner.program is program and bindings == work.bindings[: len(bindings)]
+        if runner is None or runner.program is not program or bindings != work.bindings[: len(bindings)]:
+            return False
+        return all(map(is_, map(work.values.__getitem__, self._slots), self._slots.values()))
 
     def drop(self) -> bool:
         """Returns whether that has cost any value that was stored before."""
@@ -154,7 +153,9 @@ class HeadStart:
             assert self._runner is not None
             self._runner.slots.bindings = work.bindings
             return self._runner
-        self._ledger.guesses[self._key] = self._learn(work, program)
+        self._ledger.is_short[self._first] = len(self._turns) < FEWEST
+        if not self._is_short:
+            self._ledger.guesses[self._key] = self._learn(work, program)
         return None
 
     def _learn(self, work: Work, program: Program) -> Guess | None:

@@ -86,6 +86,7 @@ class Ledger:
         self.plans: Recent[Any] = Recent(_MOST_GRAPHS)  # the latest for each graph
         self.gaps: Recent[int] = Recent(_MOST_GRAPHS)  # what each graph has had to leave to the allocator
         self.guesses: Recent[Any] = Recent(_MOST_GRAPHS)  # see `ahead`
+        self.is_short: Recent[bool] = Recent(_MOST_GRAPHS)
         self.head_start: Any = None
         self.stored: weakref.WeakKeyDictionary[Value, None] = weakref.WeakKeyDictionary()
         self.standins: list[weakref.ref[Any]] = []

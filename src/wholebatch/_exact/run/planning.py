@@ -50,6 +50,8 @@ class Planner:
 
     def program(self, due: list[Binding], wanted: Sequence[Value]) -> tuple[Work, Program]:
         ledger = self._ledger
+        if self._options.budget is None:
+            ledger.drop_head_start()
         local = Work(ancestors(wanted, due), wanted, self._options, ledger)
         if self._options.budget is None:
             return local, self._lowered(local, streaming.plan(local.graph, self._limits(0)))
