@@ -140,3 +140,10 @@ def test_under_autocast_it_is_as_close_to_the_oracle_as_stock_is(dtype, layout, 
     oracle, stock, ours = found
     assert (ours - oracle).norm() <= 2 * (stock - oracle).norm()
     assert fused.keys() >= PASSES
+
+
+def test_sweeps_run_unfused_if_their_kernels_give_way(fused, monkeypatch):
+    monkeypatch.setattr("wholebatch._kernels.fused.prepare", lambda *_: None)
+    check(Block(nn.ReLU), batch(), steps=2)
+    lowering.lowered.cache_clear()
+    assert not fused

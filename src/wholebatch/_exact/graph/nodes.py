@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -49,3 +50,7 @@ class Graph:
 
     nodes: tuple[Node, ...]
     slots: tuple[Slot, ...]
+
+    @functools.cached_property
+    def has_stored(self) -> bool:
+        return any(slot.held or slot.spilled for slot in self.slots)

@@ -8,6 +8,8 @@ point every gradient is computed, before any node from outside the block can mee
 
 from __future__ import annotations
 
+import atexit
+import time
 import weakref
 from bisect import bisect
 from typing import Any
@@ -25,6 +27,14 @@ from wholebatch._torch import dispatch, nodes
 _DELIVERS, _GUARDED = "wholebatch delivers", "wholebatch guards"
 
 passes: weakref.WeakValueDictionary[int, Pass] = weakref.WeakValueDictionary()  # autograd holds each while it runs
+
+
+@atexit.register
+def _let_autograd_finish() -> None:
+    """A GPU's autograd thread lets go of a pass after `backward` has returned. If Python has ended, that aborts."""
+    deadline = time.monotonic() + 1
+    while passes and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 class Pass:

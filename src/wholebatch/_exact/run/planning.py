@@ -115,8 +115,13 @@ class Planner:
                 room.make_room(ledger, budget - real - added, local.numbers) or moment.alone
             ):
                 return local, ample
-        bindings = ancestors([*wanted, *ledger.live_values()], due, through_stored=True)
-        step = local if bindings == local.bindings else Work(bindings, wanted, self._options, ledger)
+        live = ledger.live_values()
+        is_all = not local.graph.has_stored and all(map(local.numbers.__contains__, live))
+        step = (
+            local
+            if is_all
+            else Work(ancestors([*wanted, *live], due, through_stored=True), wanted, self._options, ledger)
+        )
         if not step.graph.nodes:
             if overdraft:
                 raise self._refusal(*overdraft)

@@ -34,7 +34,8 @@ class Tally:
         while self._gone:
             nbytes, gradient = self._sizes.pop(self._gone.pop(), (0, False))
             self._totals[gradient] -= nbytes
-        return self._totals[0] + max(self._totals[1] - self._allowance, 0)
+        others, gradients = self._totals
+        return others + gradients - self._allowance if gradients > self._allowance else others
 
     def allowance_left(self) -> int:
         self.total()
