@@ -16,6 +16,8 @@ from wholebatch._errors import BadValue
 Memory = int | float | str | None
 
 _TEXT = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(%|[kmgt]i?b?|b|bytes?|)")
+# With one comma, "1,500 MB" is a budget only if that marks thousands. "1,500 GB" may well be 1.5.
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}((,\d{3}){2,}|,\d{3}(?!\s*[gt%]))(?![\d,])")
 _FORMS = 'Pass a size such as "8GiB", a share of the unsplit step\'s memory such as 0.25, or "auto".'
 _FEWEST = 1024  # bytes. A bare number below this was meant in some other unit
 
@@ -58,7 +60,14 @@ def parse(memory: object) -> Budget:
 
 
 def _from_text(text: str) -> Budget:
-    words = re.sub(r"(?<=\d)[_,](?=\d{3}(?!\d))", "", text.strip().lower())
+    words = re.sub(r"(?<=\d)_(?=\d{3}(?!\d))", "", text.strip().lower())
+    if _THOUSANDS.match(words):
+        words = words.replace(",", "")
+    elif re.search(r"\d\s*,|,\s*\d", words):
+        raise BadValue(
+            f"memory={text!r} cannot be read: its comma may be a decimal one, or mark thousands. Write a point, as in "
+            '"1.5 GB", or nothing, as in "1500 MB".'
+        )
     if words == "auto":
         return Budget()
     if (ratio := re.fullmatch(r"(\d{1,9})\s*/\s*([1-9]\d{0,8})", words)) and int(ratio[1]) <= int(ratio[2]):
