@@ -17,4 +17,4 @@ def on_files(files, config):
 
 
 def on_page_markdown(markdown, **_):
-    return re.sub(r"\]\(\.\./(examples/\w+)\.py\)", r"](\1.txt)", markdown)
+    return re.sub(r"\]\(\.\./(examples/\w+)\.py\)", r"](\1.txt)", markdown).replace("](../CHANGELOG", "](CHANGELOG")

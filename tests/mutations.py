@@ -25,7 +25,7 @@ MUTATIONS = {
         "-count.clamp(min=1)",
         "batchnorm/test_window.py",
     ),
-    "the replay flag": ("_batchnorm/tracker.py", " or internals.is_replaying()", "", "batchnorm/test_checkpointing.py"),
+    "the replay flag": ("_batchnorm/tracker.py", " or is_recomputing()", "", "batchnorm/test_checkpointing.py"),
     "the gradient through the moments": (
         "_exact/record/batchnorm.py",
         '"sum_dy_xhat": totals[1]}',

@@ -76,3 +76,9 @@ def test_a_new_pickle_names_only_public_names_and_the_module_of_aliases():
 def test_format_1_opens_before_wholebatch_is_imported():
     program = "import pickle; pickle.loads(b'cwholebatch._core.tracker\\nTracker\\n.')()"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_an_exact_that_was_pickled_with_shared_opens():
+    wrapper = wb.Exact(torch.nn.Linear(2, 2), 1)
+    vars(wrapper)["shared"] = ("input",)
+    assert not hasattr(pickle.loads(pickle.dumps(wrapper)), "shared")

@@ -3,11 +3,12 @@
 import sys
 
 from wholebatch._batchnorm.classes import blank
+from wholebatch._batchnorm.functional import watched
 from wholebatch._batchnorm.models import TemporaryHook
 from wholebatch._batchnorm.tracker import Tracker
 from wholebatch.compat._deferred import _UntilBackward
 
-for _item in (Tracker, blank, TemporaryHook, _UntilBackward):
+for _item in (Tracker, blank, watched, TemporaryHook, _UntilBackward):
     _item.__module__ = __name__
 
 # Where format 1 looks for them. It also names compat._deferred.

@@ -177,12 +177,7 @@ class Rebinding(Own):
         return super().forward(x)
 
 
-class Checkpointing(Own):
-    def forward(self, x):
-        return torch.utils.checkpoint.checkpoint(lambda x: helper(self, x).tanh(), x, use_reentrant=False)
-
-
-@pytest.mark.parametrize("kind", [Scratch, Rebinding, Checkpointing])
+@pytest.mark.parametrize("kind", [Scratch, Rebinding])
 @pytest.mark.parametrize("block", [wb.accumulate, wb.paused])
 def test_an_update_that_cannot_be_seen_is_named(kind, block):
     (model, _), (x,) = twins(kind), skewed([4], 3, 2, 2)
@@ -240,8 +235,11 @@ def test_audit_sees_it_and_its_remedies_work(kind):
         ("1", "repeated-update"),
         ("1", "small-batch"),
     ]
-    (finding,) = audited(replayed, [8]).findings
-    assert (finding.kind, "accumulate" in finding.remedy) == ("recomputed", True)
+    wb.revert(model)
+    (finding,) = (x for x in audited(replayed, [8]).findings if x.layer == "1")
+    assert (finding.kind, finding.remedy) == ("recomputed", "wholebatch.convert(model)")
+    wb.convert(model)
+    assert kinds(audited(replayed, [8])) == set()
     assert kinds(audited(replayed, [8, 8], wb.accumulate)) == set()
     assert kinds(audited(model, [8], lambda model: wb.exact(model, 2))) == set()
 

@@ -152,7 +152,7 @@ def test_any_graph(tmp_path, nodes, size, microbatch, frozen, in_eval, on_disk):
         values = [x]
         for kind, first, second in nodes:
             values.append(NODES[kind](m, values[-min(first, len(values))], values[-min(second, len(values))]))
-        return values[-1], values[len(values) // 2]
+        return values[-1], values[len(values) // 2], m.conv2(x)  # so that something is split, whatever the nodes
 
     torch.manual_seed(0)
     model = Net(forward)
@@ -160,4 +160,4 @@ def test_any_graph(tmp_path, nodes, size, microbatch, frozen, in_eval, on_disk):
         getattr(model, frozen).requires_grad_(False)
     if in_eval:
         getattr(model, in_eval).eval()
-    check(*twins(model, microbatch, spill=tmp_path if on_disk else None), batch(size))
+    check(*twins(model, microbatch, spill=tmp_path if on_disk else None), batch(size), split=size > microbatch)

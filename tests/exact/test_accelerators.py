@@ -86,7 +86,12 @@ def _hooked(m, h):
 )
 def test_weights_that_change_after_their_use(device, form, settings, rest, between):
     """The emulated device cannot clone lazily, just as Apple's cannot, so there the weights are borrowed."""
-    agree(lambda *args: form(*args, **settings), Small(rest), steps(device, between))
+    agree(
+        lambda *args: form(*args, **settings),
+        Small(rest),
+        steps(device, between),
+        split=settings.get("microbatch", 2) is not None,
+    )
 
 
 @pytest.mark.cuda

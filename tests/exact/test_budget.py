@@ -28,7 +28,10 @@ from wholebatch._exact.run import instructions
             (text, Budget(8 * 2**30))
             for text in ("8GiB", " 8 gib ", "8Gi", "8192MiB", "8,192 MiB", 8 * 2**30, 8.0 * 2**30)
         ),
-        *((text, Budget(8 * 10**9)) for text in ("8 gb", "8G", "8e9", "8000000000", "8_000 MB", ".008TB", 8e9)),
+        *(
+            (text, Budget(8 * 10**9))
+            for text in ("8 gb", "8G", "8e9", "8000000000", "8,000,000,000", "8_000 MB", ".008TB", 8e9)
+        ),
         ("7.5G", Budget(7_500_000_000)),
         ("4096 bytes", Budget(4096)),
         *((text, Budget(share=0.25)) for text in (0.25, "0.25", "25%", "25 %", "1/4")),
@@ -45,8 +48,9 @@ def test_a_budget_as_people_type_it(typed, meant):
     ("typed", "words"),
     [
         *((bad, "positive") for bad in (0, -1, 0.0, -0.5, "0GiB", "-8GiB", "0%", float("nan"), float("inf"), "1e999G")),
-        *((bad, "cannot be") for bad in ("", "lots", "8 GiBs", "7,5G", "150%", "8GiB\n9", True, [8], b"8G")),
+        *((bad, "cannot be") for bad in ("", "lots", "8 GiBs", "150%", "8GiB\n9", True, [8], b"8G")),
         *((bad, r'mean 8 GiB\? Pass memory="8GiB"') for bad in (8, 8.0, "8")),
+        *((bad, "its comma") for bad in ("7,5G", "0,125 GB", "1,500 GiB", "0,500 MB", "0,25", "12,5%", "1,50,000")),
         (1.5, "mean 1.5 GiB"),
         (1, r"memory=1\.0"),
     ],

@@ -65,7 +65,7 @@ def test_it_draws_just_what_stock_does(device, form):
             call(data().to(device)).sum().backward()
         return torch.rand(3, device=device)
 
-    agree(form, Small(rest, drop=nn.Dropout()).to(device), loop)
+    agree(form, Small(rest, drop=nn.Dropout()).to(device), loop, split=False)
 
 
 @each_form

@@ -201,7 +201,11 @@ def training(seed, device):
 @pytest.mark.parametrize("seeds", [range(i, SEEDS, 10) for i in range(10)], ids=str)
 @pytest.mark.parametrize("budgeted", [False, True], ids=["microbatch", "budget"])
 def test_a_random_program(device, seeds, budgeted, monkeypatch, tmp_path):
-    ran, seeds = 0, seeds[:: (1 + budgeted) * (1 if device.type == "cpu" else 6)]  # the emulated device is slow
+    ran, split, seeds = (
+        0,
+        0,
+        seeds[:: (1 + budgeted) * (1 if device.type == "cpu" else 6)],
+    )  # the emulated device is slow
     for seed in seeds:
         monkeypatch.setattr(starts, "SMALL", 0 if seed % 4 else starts.SMALL)
         torch.manual_seed(seed)
@@ -218,7 +222,8 @@ def test_a_random_program(device, seeds, budgeted, monkeypatch, tmp_path):
             form = functools.partial(form, memory="1TiB", **settings)
         try:
             with squeezed(seed):
-                agree(form, model, loop, 1e-7)
+                split += agree(form, model, loop, 1e-7, split=None if budgeted else True)
         except Exception as error:
             raise AssertionError(f"seed {seed}: {model.lines}") from error
     assert ran > len(seeds) / 2
+    assert split >= ran / 2  # a plan under a budget may take the batch at once

@@ -5,6 +5,7 @@ import functools
 import gc
 import itertools
 import random
+import sys
 import tracemalloc
 
 import pytest
@@ -79,6 +80,7 @@ def test_known_shapes_are_neither_planned_nor_lowered_again_and_host_memory_is_f
         held = []
         for _ in range(6):
             epoch(), gc.collect()
+            getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()  # it keeps names that C++ has looked up
             held.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()
@@ -141,12 +143,9 @@ def test_a_random_program_that_repeats_and_then_leaves_its_path(device, seeds, m
             continue
         try:
             with squeezed(seed, steady=True):
-                agree(
-                    functools.partial(FORMS[seed % 3], microbatch=[None, 3][seed % 5 == 0], memory="1TiB"),
-                    model,
-                    loop,
-                    1e-7,
-                )
+                form = functools.partial(FORMS[seed % 3], microbatch=[None, 3][seed % 5 == 0], memory="1TiB")
+                ends["split" if agree(form, model, loop, 1e-7, split=None) else "whole"] += 1
         except Exception as error:
             raise AssertionError(f"seed {seed}: {model.lines}") from error
     assert ends["kept"] > 0 < ends["dropped"] or device.type != "cpu"
+    assert ends["split"] >= ends["whole"]  # a plan under a budget may take the batch at once

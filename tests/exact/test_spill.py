@@ -35,7 +35,11 @@ def files(folder):
 
 @pytest.mark.parametrize("graph", GRAPHS)
 def test_a_directory_gives_the_same_results(device, graph, tmp_path):
-    check(*twins(Net(GRAPHS[graph]), device=device, spill=tmp_path), batch(device=device))
+    check(
+        *twins(Net(GRAPHS[graph]), device=device, spill=tmp_path),
+        batch(device=device),
+        split=graph != "only a parameter",
+    )
     assert not files(tmp_path)
 
 

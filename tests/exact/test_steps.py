@@ -27,7 +27,7 @@ from support.oracle import (
     unchanged,
     updates,
 )
-from support.twins import Kernels
+from support.twins import Kernels, microbatches
 from wholebatch._torch.trees import tensors_of
 
 
@@ -61,15 +61,18 @@ def twins(model, microbatch=2, device="cpu", dtype=torch.float64, **options):
     return wb.Exact(model, microbatch, **options), copy.deepcopy(model).double()
 
 
-def check(exact, oracle, *args, **kwargs):
-    """`same_step`, for any arguments and results."""
-    found = []
+def check(exact, oracle, *args, split=True, **kwargs):
+    """`same_step`, for any arguments and results. With `split=None`, the caller checks what is returned."""
+    found, was_split = [], []
     for model in (exact, oracle):
         model.zero_grad()
         leaves = [x.clone().requires_grad_() if torch.is_tensor(x) and x.is_floating_point() else x for x in args]
-        result = model(*leaves, **kwargs)
-        outputs = tensors_of(result)
-        sum(loss(y) for y in outputs if y.requires_grad).backward()
+        with microbatches() as parts:
+            result = model(*leaves, **kwargs)
+            outputs = tensors_of(result)
+            sum(loss(y) for y in outputs if y.requires_grad).backward()
+        assert bool(parts) == (split and model is exact) or split is None
+        was_split.append(bool(parts))
         found.append((result, [*outputs, *(x.grad for x in leaves if torch.is_tensor(x))]))
     assert type(found[0][0]) is type(found[1][0])
     for actual, expected in zip(found[0][1], found[1][1], strict=True):
@@ -79,6 +82,7 @@ def check(exact, oracle, *args, **kwargs):
             close(actual, expected)
     same_gradients(exact, oracle)
     same_buffers(exact, oracle)
+    return was_split[0]
 
 
 @pytest.mark.parametrize("microbatch", [1, 2, 5, 9])
@@ -200,7 +204,7 @@ GRAPHS = {
 def test_graphs(device, graph, microbatch):
     exact, oracle = twins(Net(GRAPHS[graph]), microbatch, device)
     for _ in range(2):
-        check(exact, oracle, batch(device=device))
+        check(exact, oracle, batch(device=device), split=microbatch < 5 and graph != "only a parameter")
 
 
 def tokens(y):
@@ -332,7 +336,7 @@ def test_arguments():
             y = self.a(self.conv(x) * gain + table.sum(0) + more["bias"])
             return self.b(y if extra is None else y * extra["weights"][0].view(-1, 1, 1, 1))
 
-    exact, oracle = twins(Model(None), shared=["table", "bias"])
+    exact, oracle = twins(Model(None))
     bias = torch.randn(4).double()
     for n, options in [
         (5, {}),

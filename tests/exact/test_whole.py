@@ -179,7 +179,6 @@ def test_data_parallel_is_refused_inside_and_outside():
         (lambda make, m: make(m, 1.5), "microbatch"),
         (lambda make, m: make([m], 2), "nn.ModuleList"),
         (lambda make, m: make(m, 2, spill=True), "spill"),
-        (lambda make, m: wb.Exact(m, 2, shared=["tabel"]), "'tabel'"),
     ],
 )
 def test_bad_arguments(make, call, words):

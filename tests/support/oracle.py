@@ -9,6 +9,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import wholebatch as wb
+from support.twins import microbatches
 
 # Relative to the largest expected value. Fixed per dtype: a few roundings of the result.
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -86,7 +87,12 @@ def step(forward, x):
 
 def same_step(model, oracle, x, forward=None, dtype=None):
     """Compares outputs, every gradient and every buffer."""
-    for actual, expected in zip(step(model if forward is None else forward, x), step(oracle, x.double()), strict=True):
+    forward = model if forward is None else forward
+    with microbatches() as parts:
+        found = step(forward, x)
+    if type(forward) is wb.Exact and forward.microbatch is not None:
+        assert bool(parts) == (len(x) > forward.microbatch)
+    for actual, expected in zip(found, step(oracle, x.double()), strict=True):
         close(actual, expected, dtype)
     same_gradients(model, oracle, dtype)
     same_buffers(model, oracle, dtype)

@@ -2,12 +2,15 @@
 
 import copy
 from collections import defaultdict
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import wholebatch as wb
+from wholebatch._exact.run.instructions import Loop
 
 
 class Small(nn.Module):
@@ -61,15 +64,34 @@ def whole_run(model, loop, microbatch=2, **settings):
 FORMS = wrapper, block, whole_run
 
 
-def agree(form, model, loop=two_steps, tolerance=1e-8):
-    """`loop(model, call)` trains through `call`, and returns whatever else should match."""
+@contextmanager
+def microbatches():
+    """A list of the micro-batches that have run and were less than their batch. A mode would change the path taken."""
+    found, run = [], Loop.run
+
+    def noting(loop, region):
+        found.extend([region] * (0 < region.stop - region.start < region.batch))
+        run(loop, region)
+
+    with mock.patch.object(Loop, "run", noting):
+        yield found
+
+
+def agree(form, model, loop=two_steps, tolerance=1e-8, split=True):
+    """`loop(model, call)` trains through `call`, and returns whatever else should match.
+
+    The work must have been `split`, or not. With None, the caller checks that from what is returned.
+    """
     found = []
     for run in (stock, form):
         twin = copy.deepcopy(model).double()
         torch.manual_seed(0)
-        result = run(twin, loop)
+        with microbatches() as parts:
+            result = run(twin, loop)
         found.append((result, {key: p.grad for key, p in twin.named_parameters()}, dict(twin.state_dict())))
     torch.testing.assert_close(found[1], found[0], rtol=tolerance, atol=tolerance)
+    assert split in (None, bool(parts)), "the work was split" if parts else "nothing was split"
+    return bool(parts)
 
 
 class Kernels(TorchDispatchMode):

@@ -3,7 +3,6 @@
 import contextlib
 import subprocess
 import sys
-import threading
 from datetime import timedelta
 
 import pytest
@@ -14,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 from support.pool import on_ranks
-from wholebatch._torch import dispatch, internals, regions
+from wholebatch._torch import dispatch, internals, patches, recomputation, regions
 
 
 def observed(question, run):
@@ -33,12 +32,12 @@ def test_a_replay_is_recognised(reentrant):
     def run(function, x):
         checkpoint(function, x, use_reentrant=reentrant).sum().backward()
 
-    assert observed(internals.is_replaying, run) == [False, True]
+    assert observed(recomputation.is_recomputing, run) == [False, True]
 
 
 def test_other_saved_tensor_hooks_are_no_replay():
     with torch.autograd.graph.save_on_cpu():
-        assert not internals.is_replaying()
+        assert not recomputation.is_recomputing()
 
 
 def test_compiling_is_not_exporting():
@@ -130,12 +129,15 @@ def test_fake_tensors_are_recognised():
             assert not internals.is_fake(torch.ones(2))
 
 
-def test_a_modules_call_can_be_swapped_and_put_back():
-    module, x = torch.nn.ReLU(), -torch.ones(())
-    assert internals.swap_call(module, torch.abs) is None
-    assert (module(x), internals.plain_call(module)(x), internals.swapped_call(module)) == (1, 0, torch.abs)
-    assert internals.swap_call(module, None) is torch.abs
-    assert module(x) == 0
+def test_a_modules_call_can_be_diverted_and_put_back():
+    module, x, before = torch.nn.ReLU(), -torch.ones(()), dict(vars(nn.Module))
+    patch = patches.on_calls(lambda module, own: torch.abs)
+    patch.hold(module)
+    try:
+        assert (module(x), patches.plain_call(module)(x)) == (1, 0)
+    finally:
+        patch.release(module)
+    assert (module(x), dict(vars(nn.Module))) == (0, before)
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -147,18 +149,17 @@ def test_flattening_copies(count):
 
 
 def test_a_missing_name_says_which_version_is_needed():
-    program = "import torch; del torch._C._current_graph_task_id; import wholebatch"
+    program = "import torch; del torch._C._is_fwd_grad_enabled; import wholebatch"
     assert "needs PyTorch 2." in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
 
 
 def test_the_running_modules_are_found():
     class Inner(nn.Module):
         def forward(self, x):
-            return list(internals.calls()), internals.is_in_a_call(threading.get_ident())
+            return list(internals.calls())
 
     model = nn.Sequential(Inner())
-    assert model(1) == ([(model[0], (1,)), (model, (1,))], True)
-    assert not internals.is_in_a_call(threading.get_ident())
+    assert model(1) == [(model[0], (1,)), (model, (1,))]
 
 
 def test_vmap_is_recognised_beneath_grad():

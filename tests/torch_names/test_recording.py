@@ -96,7 +96,7 @@ def test_a_mode_pushed_in_an_early_hook_lasts_for_one_node_and_sees_retain_grad(
 
 
 def test_priority_decides_when_a_gradient_is_written_and_the_end_comes_after():
-    order, (a, b), floor = [], (torch.ones((), requires_grad=True) for _ in range(2)), nodes.unused_priority()
+    order, (a, b), floor = [], (torch.ones((), requires_grad=True) for _ in range(2)), nodes.unused_priorities()[0]
     first = a.sin()
     y = first * b
     leaf = y.grad_fn.next_functions[1][0]

@@ -11,7 +11,7 @@ from wholebatch._torch.internals import StockBatchNorm
 _PUBLIC: dict[type, type] = {nn.BatchNorm1d: BatchNorm1d, nn.BatchNorm2d: BatchNorm2d, nn.BatchNorm3d: BatchNorm3d}
 
 # For each converted class: the class that it came from, and the mixin on top, if any.
-_recipes: dict[type, tuple[type, type | None]] = {ours: (stock, None) for stock, ours in _PUBLIC.items()}
+_recipes: dict[type, tuple[type, Any]] = {ours: (stock, None) for stock, ours in _PUBLIC.items()}
 
 
 def _normalise_drop_act(self: Any, x: Tensor) -> Any:
@@ -43,7 +43,7 @@ def _reduce(self: Any, protocol: int) -> tuple[Any, ...]:
     return (blank, recipe, *reduced[2:]) if recipe and reduced[0].__name__ == "__newobj__" else tuple(reduced)
 
 
-def _generate(bases: tuple[type, ...], recipe: tuple[type, type | None], members: dict[str, Any]) -> type:
+def _generate(bases: tuple[type, ...], recipe: tuple[type, Any], members: dict[str, Any]) -> type:
     stock, mixin = recipe
     if (becomes := getattr(stock, "cls_to_become", None)) is not None:  # a lazy layer changes class at its first call
         members = {**members, "cls_to_become": converted(becomes, mixin)}
@@ -55,7 +55,9 @@ def _generate(bases: tuple[type, ...], recipe: tuple[type, type | None], members
 
 @functools.cache
 def converted(stock: Any, mixin: Any, /) -> type:
-    """`stock` with our layer beneath it, and `mixin` above."""
+    """`stock` with our layer beneath it, and `mixin` above. For a module that is no layer, `mixin` wraps `forward`."""
+    if not issubclass(stock, StockBatchNorm):
+        return _generate((stock,), (stock, mixin), {"forward": mixin(stock.forward)})
     if mixin is not None:
         return stock if issubclass(stock, mixin) else _generate((mixin, converted(stock, None)), (stock, mixin), {})
     if issubclass(stock, Layer) or stock in _PUBLIC:
@@ -67,11 +69,11 @@ def converted(stock: Any, mixin: Any, /) -> type:
     )
 
 
-def recipe_of(cls: type) -> tuple[type, type | None]:
+def recipe_of(cls: type) -> tuple[type, Any]:
     """The arguments to `converted` that give `cls`. A class that was never converted stands for itself."""
     return _recipes.get(cls, (cls, None))
 
 
-def blank(stock: type, mixin: type | None) -> object:
+def blank(stock: type, mixin: Any) -> object:
     """An empty instance for pickle to fill."""
     return object.__new__(converted(stock, mixin))

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from wholebatch._batchnorm import fairscale, subclasses
+from wholebatch._batchnorm import fairscale, functional, subclasses
 from wholebatch._batchnorm.classes import converted, recipe_of
 from wholebatch._batchnorm.layer import Layer, check_options, idle_group
 from wholebatch._batchnorm.models import SKIPPED, batch_norms, is_batch_norm, refuse_in_window
@@ -38,6 +38,7 @@ def convert(model: Model, *, sync: str | None = None, group: ranks.Group = None,
     | timm's `BatchNormAct2d`, `SyncBatchNormAct`, `SplitBatchNorm2d` | Converted |
     | A subclass that calls `F.batch_norm` itself, or writes the buffers | Refused, unless skipped |
     | A scripted layer, or one whose `forward` was replaced on the instance | Refused, unless skipped |
+    | Any other module that calls `F.batch_norm` | Converted to update once under checkpointing |
     | Quantised BatchNorm, `InstanceNorm` | Ignored |
 
     Args:
@@ -79,6 +80,9 @@ def convert(model: Model, *, sync: str | None = None, group: ranks.Group = None,
         tracker.configure(only_patched=False)
         if sync is not None or group is not None:
             tracker.configure(sync=sync or tracker.settings.sync, group=group)
+    for module in functional.callers_in(model):
+        if not (recipe_of(_class_of(module))[1] or isinstance(module, torch.fx.GraphModule)):  # it remakes its class
+            _set_class(module, converted(_class_of(module), functional.watched))
     return model
 
 
@@ -110,6 +114,9 @@ def revert(model: Model) -> Model:
             )
     for _, layer in layers:
         release(layer)
+    for module in functional.callers_in(model):
+        if (stock := recipe_of(_class_of(module))[0]) is not _class_of(module):
+            _set_class(module, stock)
     return model
 
 

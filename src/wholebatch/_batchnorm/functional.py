@@ -1,7 +1,8 @@
 """BatchNorm that is no BatchNorm layer: a module that calls `F.batch_norm` on buffers of its own, as BigGAN's does.
 
 There is no class to convert. So for the length of a window, a pause, a recalibration or an audit, such a module's
-forward runs under a function mode, which shows each call to whoever is watching.
+forward runs under a function mode, which shows each call to whoever is watching. After `convert` it
+always does, so that a checkpoint's recomputation makes no update.
 """
 
 from __future__ import annotations
@@ -19,7 +20,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from wholebatch._batchnorm import subclasses
+from wholebatch._batchnorm import subclasses, undo
+from wholebatch._batchnorm.classes import recipe_of
 from wholebatch._batchnorm.models import TemporaryHook, is_batch_norm, paths_in
 from wholebatch._batchnorm.running import Running
 from wholebatch._batchnorm.settings import Settings
@@ -28,9 +30,10 @@ from wholebatch._errors import WholebatchError, name
 from wholebatch._kernels import portable
 from wholebatch._kernels.moments import working_dtype
 from wholebatch._torch import dispatch, internals, storage
+from wholebatch._torch.recomputation import is_recomputing
 
 _USUAL = ("input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps")
-_ARGUMENTS: dict[Any, tuple[str, ...]] = {
+ARGUMENTS: dict[Any, tuple[str, ...]] = {
     F.batch_norm: ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps"),
     torch.batch_norm: (*_USUAL, "cudnn_enabled"),
     torch.native_batch_norm: _USUAL,
@@ -68,7 +71,7 @@ class _Mode(TorchFunctionMode):
         self.modules: list[nn.Module] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling() or func not in _ARGUMENTS or internals.is_transforming():
+        if torch.compiler.is_compiling() or func not in ARGUMENTS or internals.is_transforming():
             return func(*args, **kwargs or {})
         caller = next(internals.selves(), None)
 
@@ -77,8 +80,19 @@ class _Mode(TorchFunctionMode):
                 return func(**arguments)
             return watches[0].handle(Call(arguments, watches[0].path, caller, functools.partial(run, watches[1:])))
 
-        arguments = dict(zip(_ARGUMENTS[func], args, strict=False), **kwargs or {})
-        return run(_watches.get(self.modules[-1], []) if self.modules else [], arguments)
+        arguments = dict(zip(ARGUMENTS[func], args, strict=False), **kwargs or {})
+        watches = _watches.get(self.modules[-1], []) if self.modules else []
+        call = Call(arguments, "", caller, functools.partial(run, []))
+        only_audited = all(x.order == AUDIT for x in watches) and not any(map(is_converted, self.modules))
+        if call.updates and isinstance(arguments["input"], Tensor) and not (only_audited or is_batch_norm(caller)):
+            undo.in_recomputations(caller, (arguments["running_mean"], arguments["running_var"]))
+            if is_recomputing() and is_kept_by(self.modules[0], call):  # by a checkpoint that showed no first pass
+                return on_scratch(call)[0]
+        return run(watches, arguments)
+
+
+def is_converted(module: nn.Module) -> bool:
+    return recipe_of(type(module))[1] is watched
 
 
 def _enter(module: nn.Module, *_: Any) -> None:
@@ -95,6 +109,22 @@ def _leave(module: nn.Module, *_: Any) -> None:
 
 
 _HOOKS = TemporaryHook(_enter, arguments=True), TemporaryHook(_leave, arguments=True)
+
+
+def watched(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """The `forward` that `convert` gives to such a module's class."""
+
+    @functools.wraps(forward)
+    def converted(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return forward(self, *args, **kwargs)
+        try:
+            _enter(self)
+            return forward(self, *args, **kwargs)
+        finally:
+            _leave(self)
+
+    return converted
 
 
 @contextmanager
@@ -185,7 +215,7 @@ class Witness:
                 warnings.warn(
                     f"{name(self._modules[module])} calls F.batch_norm itself, and its buffers changed where "
                     "wholebatch could not see, so that was not pooled or paused. It may be compiled, copy the update "
-                    "back, or be run or checkpointed through a method. Give it a BatchNorm layer instead.",
+                    "back, or be run through a method. Give it a BatchNorm layer instead.",
                     stacklevel=2,
                 )
 

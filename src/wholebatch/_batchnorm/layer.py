@@ -22,17 +22,18 @@ from wholebatch._distributed import ranks
 from wholebatch._errors import BadValue, WholebatchError, name
 from wholebatch._kernels import portable
 from wholebatch._kernels.moments import count_of, working_dtype
+from wholebatch._torch import dispatch
 from wholebatch._torch.internals import (
     StockBatchNorm,
     check_rank,
     is_exporting,
-    is_replaying,
     is_replica,
     is_transforming,
     is_vmapped,
     is_watched,
     member_tables,
 )
+from wholebatch._torch.recomputation import is_recomputing
 
 _ALONE = Tracker()  # for a frozen layer, which never communicates
 
@@ -95,6 +96,9 @@ class Layer(StockBatchNorm):
             ranks.resolve(group)
 
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling() and dispatch.is_looked_on():
+            whole: Tensor = torch.overrides.handle_torch_function(Layer.forward, (), self, input)
+            return whole
         if self.training and (y := shortcut.forward(self, input)) is not None:
             return self._wholebatch_normalised(y)
         mean, weight = self.running_mean, self.weight  # once, since a module's members are slow to look up
@@ -219,7 +223,7 @@ def _running(layer: Any) -> Running:
 def _check_target(layer: Layer, mean: Tensor | None) -> None:
     """A window updates the layer's own buffers, so its forwards must not have been meant for others."""
     tracker = layer._wholebatch
-    if mean is None or tracker.pending.paused or is_replica(layer) or is_replaying():
+    if mean is None or tracker.pending.paused or is_replica(layer) or is_recomputing():
         return
     if not tracker.pending.claim(mean):
         raise WholebatchError(

@@ -24,9 +24,9 @@ def masked(model: nn.Module, mask: Mask) -> Iterator[None]:
     masked: a convolution still reads the padding beside real frames, a layer that `convert` skipped still counts it,
     and a subclass's own activation comes after the zeroing.
 
-    An inner block replaces an outer one. Each thread has its own mask, so if you hand the model to an executor, enter
-    the block there. Only a thread that runs a part of the model during another's call, as a pipeline's threads do,
-    takes that one's.
+    An inner block replaces an outer one. Each thread may have a mask of its own. One that has none takes that of the
+    thread which is waiting for it, through an executor, a `join`, a queue or a pipeline. Where that cannot be told,
+    the layer raises.
 
     A checkpoint's recomputation uses its first pass's mask even after the block has ended. So a function must still
     give the same answer then: make a new one for each batch. The recomputation raises if the mask tensor was
@@ -59,9 +59,10 @@ def masked(model: nn.Module, mask: Mask) -> Iterator[None]:
                 f"{name(path)} is not converted, so it cannot be masked. Call {call_to_convert(model)}."
             )
     start, thread = regions.position(), threading.get_ident()
+    users: set[int] = set()
     with ExitStack() as undo:
         for path, layer in layers:
-            masking, block = layer._wholebatch.masks(), Block(mask, path, start, thread, weakref.ref(model))
+            masking, block = layer._wholebatch.masks(), Block(mask, path, start, thread, weakref.ref(model), users)
             undo.callback(masking.leave, block)
             masking.enter(block)
         yield

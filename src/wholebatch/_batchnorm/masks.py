@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from wholebatch._errors import BadValue, WholebatchError, name
-from wholebatch._torch import internals, regions
+from wholebatch._torch import internals, recomputation, regions, threads
 
 Mask = Tensor | Callable[[str, Tensor], Tensor | None]
 
@@ -26,6 +26,7 @@ class Block(NamedTuple):
     start: regions.Position  # a checkpoint that enclosed the block will enter it again when it recomputes
     thread: int
     model: weakref.ref[nn.Module]
+    users: set[int]  # holds its thread, once that has run the model itself
 
 
 class Masking:
@@ -34,6 +35,7 @@ class Masking:
     def __init__(self) -> None:
         self.block: Block | None = None  # the newest that is open, on any thread. Compiled code takes this
         self._open: list[Block] = []
+        self._handed: Callable[[], object] | None = None  # the `users` of the last block that another thread took
         self._since = regions.clock()
         self._remembered: dict[int, tuple[Block | None, int]] = {}  # by region, for as long as that lives
         with torch.inference_mode(False):
@@ -49,22 +51,46 @@ class Masking:
             self.block = self._open[-1] if self._open else None
 
     def _in_force(self, path: str | None, replaying: bool) -> Block | None:
-        """This thread's own. Failing that, another's if this one works for that one's call, as a pipeline's do."""
+        """This thread's own. Failing that, the block of the thread that has handed it this work."""
         newest = {block.thread: block for block in self._open}
-        if (own := newest.get(threading.get_ident())) is not None or not newest or replaying:
+        if (own := newest.get(threading.get_ident())) is not None or replaying:
+            if own is not None:
+                own.users.add(own.thread)
             return own
-        running = list(internals.selves())
-        found = [
-            x
-            for x in newest.values()
-            if not any(x.model() is one for one in running) and internals.is_in_a_call(x.thread)
-        ]
-        if len(found) > 1:
+        if self._handed is not None and (thread := recomputation.employer()) is not None:
+            if thread in newest and newest[thread].start.replaying is not None:  # it was entered again
+                return newest[thread]
+            if not any(self._handed() is block.users for block in self._open):
+                raise lost_mask(path, "it runs on a thread of its own, and that masked() block has ended")
+            return next(block for block in self._open if self._handed() is block.users)
+        found = {block.thread: self._waits(block) for block in newest.values()}
+        for wanted in (threads.Waits.FOR_THIS, threads.Waits.FOR_ANY):
+            if len(blocks := [newest[thread] for thread, waits in found.items() if waits is wanted]) == 1:
+                self._handed = weakref.ref(blocks[0].users)
+                return blocks[0]
+        if set(found.values()) - {None, threads.Waits.FOR_A_PEER} and not threads.is_main():
             raise WholebatchError(
-                f"{name(path)} is running on a thread that has no mask, while {len(found)} others have one each. "
-                "Enter masked() on the thread that calls it."
+                f"{name(path)} is running on a thread that has no mask, and it cannot be told whether it works for "
+                "one that has. Enter masked() on the thread that calls it: for no mask, with `lambda path, x: None`."
             )
-        return found[0] if found else None
+        return None
+
+    def _waits(self, block: Block) -> threads.Waits | None:
+        """How the block's thread waits for this one. None if it is clearly about its own work."""
+        whole = any(block.model() is module for module in internals.selves())
+
+        def is_idle(stack: threads.Stack) -> bool:
+            is_open = any(block is other for other in self._open)
+            return bool(stack) and is_open and not any(map(recomputation.starts_backward, stack))
+
+        def calls(stack: threads.Stack) -> list[nn.Module]:
+            return [frame.f_locals["self"] for frame in stack if internals.is_a_call(frame)]
+
+        # A pipeline's threads run parts of the model during its call. A second call of all of it is another's.
+        if not whole and calls(threads.others().get(block.thread, [])):
+            return threads.Waits.FOR_ANY
+        waits = threads.watch(block.thread, lambda x: is_idle(x) and not any(block.model() is y for y in calls(x)))
+        return None if block.thread in block.users and waits is not threads.Waits.FOR_THIS else waits
 
     def choose(self, path: str | None) -> Block | None:
         """The block that applies to the forward now running, noted for any checkpoint that may recompute it."""

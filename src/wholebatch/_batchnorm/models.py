@@ -23,7 +23,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return unwrapped(module.module) if isinstance(module, Wrapper) else module
 
 
-def is_batch_norm(module: nn.Module) -> bool:
+def is_batch_norm(module: nn.Module | None) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
         return all(hasattr(module, key) for key in ("running_mean", "num_batches_tracked")) and (
             "BatchNorm" in getattr(module, "original_name", "")

@@ -22,6 +22,7 @@ from wholebatch._kernels import backends, portable
 from wholebatch._kernels.moments import count_of, widest, working_dtype
 from wholebatch._kernels.portable import per_channel
 from wholebatch._torch import internals
+from wholebatch._torch.recomputation import is_recomputing
 
 Sums = tuple[Tensor, Tensor]
 _NEXT_TO_NONE = 2.0**-60  # the count of an empty batch. It weighs nothing in a merge, and the passes can divide by it
@@ -99,7 +100,7 @@ def pooling_moments(
 
     Under `exact` it is called later, so whatever depends on the time of the forward is settled here.
     """
-    collective = _collective(tracker, "recomputation" if internals.is_replaying() else "forward", shape[1])
+    collective = _collective(tracker, "recomputation" if is_recomputing() else "forward", shape[1])
     if collective:
         ranks.refuse_join(tracker.path)
     kept, is_replay = replays.kept_for(tracker) if collective else (None, False)

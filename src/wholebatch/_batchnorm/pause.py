@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wholebatch._batchnorm import functional
+from wholebatch._batchnorm import functional, undo
 from wholebatch._batchnorm.layer import Layer
 from wholebatch._batchnorm.models import TemporaryHook, batch_norms
 from wholebatch._torch.internals import bookkeeping, copy_all
@@ -24,8 +24,7 @@ def is_paused(layer: nn.Module) -> bool:
 def paused(model: nn.Module) -> Iterator[None]:
     """Lets BatchNorm normalise by batch statistics as usual, and record nothing: for a probe, or SAM's second pass.
 
-    It nests, and wins over an accumulation window. It covers stock layers too, by putting their buffers back, but a
-    stock layer that a checkpoint recomputes after the block still updates.
+    It nests, and wins over an accumulation window. It covers stock layers too, by putting their buffers back.
 
     Args:
         model: Any module, converted or not.
@@ -40,11 +39,11 @@ def paused(model: nn.Module) -> Iterator[None]:
         >>> int(layer.num_batches_tracked)
         0
     """
-    with ExitStack() as undo:
+    with ExitStack() as stack:
         for _, layer in batch_norms(model):
-            undo.enter_context(layer._wholebatch.pending.pause() if isinstance(layer, Layer) else _undo_updates(layer))
+            stack.enter_context(layer._wholebatch.pending.pause() if isinstance(layer, Layer) else _undo_updates(layer))
         bare = functional.callers_in(model)
-        undo.enter_context(functional.watching(bare, functional.PAUSE, partial(_without_update, model)))
+        stack.enter_context(functional.watching(bare, functional.PAUSE, partial(_without_update, model)))
         witness = functional.Witness(bare)
         yield
         witness.name_the_changed()
@@ -69,6 +68,10 @@ def _undo_updates(layer: Any) -> Iterator[None]:
             if key not in saved and buffer is not None and not nn.parameter.is_lazy(buffer):
                 saved[key] = buffer.clone()
 
+    def before() -> None:
+        save()  # a lazy layer has just filled in
+        undo.in_recomputations(layer)  # which may come after the block
+
     def save_again() -> None:
         saved.clear()
         save()
@@ -79,12 +82,12 @@ def _undo_updates(layer: Any) -> Iterator[None]:
                 copy_all([getattr(layer, key) for key in saved], list(saved.values()))
 
     save()
-    with ExitStack() as undo:
+    with ExitStack() as stack:
         _stock_pauses.append(layer)
-        undo.callback(_stock_pauses.remove, layer)
-        undo.callback(restore)  # for compiled and scripted code, which runs no hook
+        stack.callback(_stock_pauses.remove, layer)
+        stack.callback(restore)  # for compiled and scripted code, which runs no hook
         if not isinstance(layer, torch.jit.ScriptModule):
-            undo.enter_context(layer.register_forward_pre_hook(TemporaryHook(save)))  # a lazy layer has just filled in
-            undo.enter_context(layer.register_forward_hook(TemporaryHook(restore), prepend=True, always_call=True))
-            undo.enter_context(layer.register_load_state_dict_post_hook(TemporaryHook(save_again)))
+            stack.enter_context(layer.register_forward_pre_hook(TemporaryHook(before)))
+            stack.enter_context(layer.register_forward_hook(TemporaryHook(restore), prepend=True, always_call=True))
+            stack.enter_context(layer.register_load_state_dict_post_hook(TemporaryHook(save_again)))
         yield

@@ -81,11 +81,16 @@ class Pending:
         self.in_window()
         return self._pieces
 
-    def add(self, moments: Tensor) -> int:
-        """Adds one forward's moments, and returns the number of forwards that now wait."""
+    def add(self, moments: Tensor, due_at: int | None = None) -> list[Tensor]:
+        """Adds one forward's moments. If `due_at` forwards then wait, hands them all over.
+
+        Those are never stored, so Ctrl-C cannot leave them to join the next batch's.
+        """
         with self.lock:
-            self._pieces, self._forwards = pile(self._pieces, moments), self._forwards + 1
-            return self._forwards
+            pieces, forwards = pile(self._pieces, moments), self._forwards + 1
+            due = due_at is not None and forwards >= due_at
+            self._pieces, self._forwards = ([], 0) if due else (pieces, forwards)
+        return pieces if due else []
 
     def take(self) -> list[Tensor]:
         """Hands over what is pending, and forgets it."""

@@ -49,10 +49,7 @@ def _update_alike(layers: Sequence[Running], moments: Tensor) -> None:
     buffers = [layer.mean for layer in layers] + [layer.variance for layer in layers]
     old = torch.cat(buffers).view(2, -1)
     dtype = torch.promote_types(old.dtype, torch.float32)
-    # Which layer each column belongs to. A lone layer needs no such table: its values broadcast.
-    owner = None
-    if len(layers) > 1:
-        owner = torch.repeat_interleave(_send(widths, torch.long, old.device), output_size=sum(widths))
+    owner = owners(widths, old.device) if len(layers) > 1 else None  # a lone layer's values broadcast
 
     new = torch.lerp(old.to(dtype), moments[1:].to(dtype), _rate(layers, owner, dtype)).to(old.dtype)
     # The count must be above 1. Where a value is not finite, that takes the place of the 1, and no count is above it.
@@ -65,6 +62,11 @@ def _update_alike(layers: Sequence[Running], moments: Tensor) -> None:
         keep = accepted[owner]
     copy_all(buffers, torch.where(keep, new, old).view(-1).split_with_sizes(widths * 2))
     _count(layers, accepted)
+
+
+def owners(widths: Sequence[int], device: torch.device) -> Tensor:
+    """Which layer each column belongs to."""
+    return torch.repeat_interleave(_send(widths, torch.long, device), output_size=sum(widths))
 
 
 def _send(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -34,7 +34,7 @@ def forward(layer: Any, x: Tensor) -> Tensor | None:
     in_window = pending.in_window()
     if call is None or not layer.track_running_stats or (in_window and not pending.pools_for(tensors[3])):
         return None
-    if in_window and x.is_cuda and torch.cuda.is_current_stream_capturing():  # which the general path refuses
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():  # see `graphs`
         return None
     if not in_window and pending.pieces():  # left by a deferred layer, to be merged with these
         return None

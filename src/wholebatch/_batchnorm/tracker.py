@@ -12,6 +12,7 @@ import dataclasses
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -19,7 +20,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from wholebatch._batchnorm import operators
+from wholebatch._batchnorm import graphs, operators
 from wholebatch._batchnorm.masks import Masking, lost_mask
 from wholebatch._batchnorm.pending import Pending
 from wholebatch._batchnorm.running import Running, update
@@ -29,6 +30,7 @@ from wholebatch._errors import WholebatchError, name
 from wholebatch._kernels import portable
 from wholebatch._kernels.moments import merge_layers
 from wholebatch._torch import internals
+from wholebatch._torch.recomputation import is_recomputing
 
 _FORMAT = 2
 
@@ -93,7 +95,7 @@ class Tracker:
 
     def counts(self, grad_enabled: bool) -> bool:
         """Whether the training forward now running belongs in the running statistics."""
-        if self.pending.paused or internals.is_replaying() or internals.is_inferring_shapes():
+        if self.pending.paused or is_recomputing() or internals.is_inferring_shapes():
             return False
         return grad_enabled or not self.settings.patches or internals.is_inside_autograd_function()
 
@@ -102,16 +104,11 @@ class Tracker:
         settings, in_window = self.settings, self.pending.in_window()
         if settings.sync == "running" and settings.peers("running"):
             ranks.refuse_join(self.path)
-        if (in_window or settings.chunks != 1) and moments.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise WholebatchError(
-                f"{name(self.path)} is pooling its statistics, which a CUDA graph cannot replay. "
-                "Capture and replay graphs outside accumulate(), with no deferred layer, or use "
-                "torch.compile(mode='reduce-overhead')."
-            )
-        with self.pending.lock:
-            waiting = self.pending.add(moments)
-            due = not in_window and settings.chunks is not None and waiting >= settings.chunks
-            return self.pending.take() if due else []
+        return self.pending.add(moments, None if in_window else settings.chunks)
+
+    def updates_at_once(self) -> bool:
+        """Whether a forward now would make an update from its own moments alone."""
+        return self.settings.chunks == 1 and not (self.pending.in_window() or self.pending.paused or is_recomputing())
 
 
 def find(handle: Tensor) -> Tracker | None:
@@ -151,6 +148,12 @@ def note(
 
     In a window the buffers are not needed, so `running` does not look them up until they are.
     """
+    if moments.is_cuda and torch.cuda.is_current_stream_capturing() and not is_recomputing():
+        buffers, updates = running(), tracker.updates_at_once() and tracker.counts(grad_enabled)
+        again = partial(note, tracker, running=lambda: buffers, grad_enabled=grad_enabled)
+        graphs.note(graphs.Captured(tracker, buffers, moments.detach(), updates, graphs.mask_of(tracker), again))
+        if not updates:
+            return
     if tracker.counts(grad_enabled):
         with tracker.pending.lock:  # or two threads' updates could undo each other
             if due := tracker.add(moments if x is None else portable.corrected(moments, x)):
@@ -186,7 +189,7 @@ def _check_mask(handle: Tensor, token: Tensor) -> None:
     """Compiled code takes the mask in force, so in a recomputation that must be the first pass's."""
     tracker = find(handle)
     if tracker and tracker.masking and tracker.masking.choose(tracker.path) is not tracker.masking.block:
-        if not internals.is_replaying():
+        if not is_recomputing():
             raise WholebatchError(
                 f"{name(tracker.path)} is compiled, and another thread has given it another mask. Call it from one "
                 "thread at a time, or give each thread a copy of the model."

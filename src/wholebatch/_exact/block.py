@@ -14,7 +14,7 @@ from wholebatch._exact.record import extensions, gates
 from wholebatch._exact.record.recorder import Recorder, current
 from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.run import ledger
-from wholebatch._torch import dispatch, internals, nodes
+from wholebatch._torch import dispatch, internals, nodes, patches
 
 Directory = str | os.PathLike[str] | None
 
@@ -79,6 +79,7 @@ class Block:
         recorder.scope.add(self._model)
         self._recorder = recorder
         if not self._joined:
+            patches.inference_guards.hold(self)
             dispatch.push(recorder)
             self._gates = gates.Gates(recorder) if self._gated else None
         else:
@@ -119,20 +120,20 @@ class Block:
         try:
             self._recorder, recorder.is_open = None, bool
             extensions.stop()
-            self._remove_gates()
-            dispatch.remove(lambda mode: mode is recorder)
+            self._leave(recorder)
             recorder.pending.abandon() if interrupted else recorder.pending.end(after_backward=False)
         except KeyboardInterrupt:
-            self._remove_gates()
-            dispatch.remove(lambda mode: mode is recorder)
+            self._leave(recorder)
             recorder.pending.abandon()
             raise
         recorder.hook_results()
 
-    def _remove_gates(self) -> None:
+    def _leave(self, recorder: Recorder) -> None:
         if self._gates is not None:
             self._gates.remove()
         self._gates = None
+        dispatch.remove(lambda mode: mode is recorder)
+        patches.inference_guards.release(self)
 
 
 @internals.uncompiled

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copyreg
 import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import chain
 from types import MethodType
@@ -17,14 +17,15 @@ from torch import nn
 from wholebatch._batchnorm.convert import borrowed, obstacle
 from wholebatch._batchnorm.models import Wrapper, batch_norms
 from wholebatch._distributed import ranks
-from wholebatch._errors import BadValue, WholebatchError
+from wholebatch._errors import WholebatchError
 from wholebatch._exact.block import Block, Directory, may_fit, options_for
 from wholebatch._exact.plan.budget import Memory, Options
-from wholebatch._exact.record import gates
-from wholebatch._exact.record.recorder import current
+from wholebatch._exact.record import gates, unrecorded
+from wholebatch._exact.record.recorder import Recorder, current
 from wholebatch._exact.run import fits
-from wholebatch._exact.run.ledger import Ledger, ledger_of
+from wholebatch._exact.run.ledger import ledger_of
 from wholebatch._torch import dispatch, internals
+from wholebatch._torch.recomputation import is_recomputing
 from wholebatch._torch.trees import map_tensors, tensors_of
 
 
@@ -101,7 +102,6 @@ class Exact(Wrapper):
         microbatch: The most samples in an operator, as for `exact`.
         memory: The budget, as for `exact`. It covers all the calls that await one backward pass.
         spill: Where activations may wait off the device, as for `exact`.
-        shared: Not needed: the operators show which tensors hold samples. It may name arguments of `model.forward`.
 
     Examples:
         >>> model = wb.Exact(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), microbatch=2)
@@ -113,38 +113,33 @@ class Exact(Wrapper):
     forward = _Forward()
 
     def __init__(
-        self,
-        model: nn.Module,
-        microbatch: int | None = None,
-        *,
-        memory: Memory = None,
-        spill: Directory = None,
-        shared: Iterable[str] = (),
+        self, model: nn.Module, microbatch: int | None = None, *, memory: Memory = None, spill: Directory = None
     ) -> None:
         options_for(model, microbatch, memory, spill)
-        names = (shared,) if isinstance(shared, str) or not isinstance(shared, Iterable) else tuple(shared)
-        known = _signature(model).parameters
-        takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in known.values())
-        for name in names:
-            if not isinstance(name, str) or not (name in known or takes_any):
-                raise BadValue(f"shared names {name!r}, but the arguments of the model's forward are {list(known)}.")
         super().__init__()
         internals.share_members(self, model)
         directory = None if spill is None else os.fspath(spill)
-        vars(self).update(module=model, microbatch=microbatch, spill=directory, shared=names, _wholebatch_memory=memory)
+        vars(self).update(module=model, microbatch=microbatch, spill=directory, _wholebatch_memory=memory)
 
     microbatch: int | None
     _wholebatch_memory: Memory = None  # not `memory`, which must reach the model's own. Old pickles lack it
     spill: str | None
-    shared: tuple[str, ...]
 
     @internals.breaks_the_graph
     def _run(self, function: Callable[..., Any], args: Any, kwargs: Any, moves: bool = True) -> Any:
-        options, call, fit = _admit(self, function, args, kwargs)
+        options, call, fit = _admit(self, function, args, kwargs, bool(dispatch.compiler_callback()))
         if fit is None or not fit.plain:
-            return _record(self, options, fit is not None, function, (args, kwargs), moves)
+            return _record(self, options, call, fit is not None, function, (args, kwargs), moves)
         args, kwargs = _on_device_of(self.module, (args, kwargs)) if moves else (args, kwargs)
-        return gates.unrecorded(_ledger(self), call, fit, function, args, kwargs)
+        late = _LateBlock(self.module, options)
+        try:
+            known = unrecorded.Unrecorded(late.ledger, self.module, call, fit, late.resume)
+            result = unrecorded.run_call(known, function, args, kwargs)
+        except BaseException as error:
+            late.end(type(error))
+            raise
+        late.end(None)
+        return result
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -161,7 +156,8 @@ class Exact(Wrapper):
         return copyreg._reconstructor, (type(self), object, None), self.__getstate__()  # type: ignore[attr-defined,no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({key: item for key, item in state.items() if key != "_captured"})  # type: ignore[no-untyped-call]
+        dropped = "_captured", "shared"  # which older pickles hold
+        super().__setstate__({key: item for key, item in state.items() if key not in dropped})  # type: ignore[no-untyped-call]
 
     def _replicate_for_data_parallel(self) -> Any:
         raise WholebatchError(
@@ -239,27 +235,50 @@ Exact.__module__ = "wholebatch"
 
 @dispatch.never_compiled
 def _admit(
-    wrapper: Exact, function: Callable[..., Any], args: Any, kwargs: Any
+    wrapper: Exact, function: Callable[..., Any], args: Any, kwargs: Any, compiled: bool
 ) -> tuple[Options, Any, fits.Fit | None]:
     options = options_for(wrapper.module, wrapper.microbatch, wrapper._wholebatch_memory, wrapper.spill)
-    if not may_fit(options) or current() is not None or gates.is_away() or internals.is_replaying():
+    joins = current() is not None or gates.is_away()
+    if not may_fit(options) or joins or is_recomputing() or dispatch.is_tracing():
         return options, None, None
-    call = fits.describe(wrapper.module, getattr(function, "__func__", None), args, kwargs)
-    return options, call, gates.admit(_ledger(wrapper), call, options.budget)
+    call = fits.describe(wrapper.module, getattr(function, "__func__", None), args, kwargs, compiled)
+    return options, call, unrecorded.admit(ledger_of(wrapper.module), call, options.budget)
 
 
 @dispatch.never_compiled
-def _record(wrapper: Exact, options: Options, fits: bool, function: Callable[..., Any], given: Any, moves: bool) -> Any:
+def _record(
+    wrapper: Exact, options: Options, call: Any, fits: bool, function: Callable[..., Any], given: Any, moves: bool
+) -> Any:
     with ExitStack() as stack:
         if ranks.is_running():  # stock's own synchronisation cannot be split, and refuses the CPU
             for path, layer in batch_norms(wrapper.module):
                 if isinstance(layer, nn.SyncBatchNorm) and function is wrapper.module and not obstacle(layer):
                     stack.enter_context(borrowed(layer, path))
-        with Block(wrapper.module, options, gated=False):
+        with Block(wrapper.module, options, gated=False) as block:
             if fits and (recorder := current()) is not None:
                 recorder.scope.expect(fits=True)
             # No name holds the moved batch, or it would be made whole as the block ends.
-            return _call(function, *(_on_device_of(wrapper.module, given) if moves else given))
+            return unrecorded.measure(
+                block.ledger, call, function, *(_on_device_of(wrapper.module, given) if moves else given)
+            )
+
+
+class _LateBlock(Block):
+    """It is opened only if a call that fitted before outgrows its budget."""
+
+    @dispatch.never_compiled
+    def __init__(self, model: nn.Module, options: Options) -> None:
+        super().__init__(model, options, gated=False)
+
+    def resume(self) -> Recorder:
+        self.__enter__()
+        assert self._recorder is not None
+        return self._recorder
+
+    @dispatch.never_compiled
+    def end(self, error: type[BaseException] | None) -> None:
+        if self._recorder is not None:
+            self.__exit__(error)
 
 
 def _signature(model: nn.Module) -> inspect.Signature:
@@ -267,15 +286,6 @@ def _signature(model: nn.Module) -> inspect.Signature:
         return inspect.signature(model.forward)
     except ValueError:  # TorchScript
         return inspect.signature(lambda *args, **kwargs: None)
-
-
-@dispatch.never_compiled
-def _ledger(wrapper: Exact) -> Ledger:
-    return ledger_of(wrapper.module)
-
-
-def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    return function(*args, **kwargs)
 
 
 @dispatch.never_compiled

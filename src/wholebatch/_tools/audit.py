@@ -114,8 +114,7 @@ def _judge(path: str, layer: Any, seen: Summary, copies: dict[int, Summary], min
     rate = "" if momentum is None else f", so momentum {momentum:g} acts as {1 - (1 - momentum) ** seen.updates:.3g}"
     if seen.in_replays > 0:
         evidence = f"{seen.updates} updates per step, {seen.in_replays} of them in recomputations{rate}"
-        around = "with wholebatch.accumulate(wholebatch.convert(model)):  # around the step's forwards and backwards"
-        yield Finding(path, "recomputed", evidence, around if bare else "wholebatch.convert(model)")
+        yield Finding(path, "recomputed", evidence, "wholebatch.convert(model)")
     # fairscale's patch moves each forward's update into its recomputation.
     if (seen.updates - seen.in_replays or min(seen.updates, len(seen.samples))) > 1:
         remedy = "with wholebatch.accumulate(wholebatch.convert(model)):  # around the step's forwards"

@@ -12,6 +12,7 @@ from wholebatch._batchnorm.functional import Call
 from wholebatch._batchnorm.layer import running_of
 from wholebatch._batchnorm.models import TemporaryHook
 from wholebatch._torch import dispatch, internals
+from wholebatch._torch.recomputation import is_recomputing
 
 
 class Summary(NamedTuple):
@@ -46,7 +47,7 @@ class Step:
         running, self.ran = running_of(layer) if real else None, self.ran or real
         with dispatch.aside():
             self._before, self._mean = self._counter(), running.mean.clone() if running else None
-        if x is not None and real and not internals.is_replaying() and (layer.training or layer.running_mean is None):
+        if x is not None and real and not is_recomputing() and (layer.training or layer.running_mean is None):
             self._samples.append(len(x))
 
     def _leave(self, layer: Any, args: Any, y: Any) -> None:
@@ -56,7 +57,7 @@ class Step:
                 still = self._mean.isclose(layer.running_mean, 0, 0, equal_nan=True).all()
                 self._uncounted.append(~still & (updates == 0))
                 updates = updates + self._uncounted[-1]
-            if internals.is_replaying():
+            if is_recomputing():
                 self._in_replays.append(updates)
             elif isinstance(y, Tensor) and not _is_trial(y):
                 self._finite.append(y.detach().isfinite().all())

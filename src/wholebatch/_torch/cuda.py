@@ -1,6 +1,10 @@
-"""The private PyTorch names for launching a kernel of our own. Only GPU builds have those for devices and streams."""
+"""The private PyTorch names for launching our own kernels and finding CUDA graphs. Only GPU builds have some."""
 
+import gc
+import sys
+import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -31,3 +35,36 @@ def borrowed(tensor: Tensor) -> Tensor:
         return alias
     with _C._DisableTorchDispatch():
         return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, offset, shape, strides)
+
+
+class _Graphs:
+    """PyTorch keeps no list of its CUDA graphs. Each refers to its class, so a search is due when that count moves."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._found: list[weakref.ref[Any]] = []
+
+    def __call__(self) -> list[Any]:
+        classes = [torch.cuda.CUDAGraph, *torch.cuda.CUDAGraph.__subclasses__()]
+        count, graphs = sum(map(sys.getrefcount, classes)), [reference() for reference in self._found]
+        if count != self._count or None in graphs:
+            graphs = [x for x in gc.get_referrers(*classes) if type(x) in classes]
+            self._count, self._found = count, list(map(weakref.ref, graphs))
+        return graphs
+
+
+live_graphs = _Graphs()
+
+
+def capturing_graphs() -> list[Any]:
+    """The one that is being captured. Older versions do not say, and then it is any that has yet to be."""
+    if hasattr(torch.cuda.CUDAGraph, "get_currently_capturing_graph"):
+        found = [torch.cuda.CUDAGraph.get_currently_capturing_graph()]
+        return [graph for graph in found if isinstance(graph, torch.cuda.CUDAGraph)]
+    return [graph for graph in live_graphs() if not _is_captured(graph)]
+
+
+def _is_captured(graph: Any) -> bool:
+    with suppress(RuntimeError):
+        return graph.pool() is not None
+    return False

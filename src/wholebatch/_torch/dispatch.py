@@ -45,6 +45,20 @@ class Mode(TorchDispatchMode):
         return False
 
 
+class FunctionMode(torch.overrides.TorchFunctionMode):
+    """One that only looks on, so a converted layer may show itself to it as a single function."""
+
+    def __exit__(self, *_: Any) -> None:
+        """Ctrl-C can have left others above it, or have come before it was entered."""
+        stack = torch.overrides._get_current_function_mode_stack()
+        for _mode in stack[stack.index(self) :] if self in stack else ():
+            leave_function_mode()
+
+
+def is_looked_on() -> bool:
+    return _C._is_torch_function_mode_enabled() and isinstance(function_mode(), FunctionMode)
+
+
 def excuse_from_compiling() -> None:
     """With `fullgraph=True`, a compiled function raises if it has compiled nothing, unless told."""
     count = getattr(_frames, "set_fullgraph_compiled_frame_count", None)
@@ -124,6 +138,12 @@ def remove(unwanted: Callable[[Any], bool]) -> None:
     _fail_compiled_guards(depth() > 0)
 
 
+def mend_keys() -> None:
+    """Operators are shown to the modes only under these keys, and fail under them if there is none."""
+    for key in (_Key.Python, _Key.PythonTLSSnapshot):
+        _C._dispatch_tls_set_dispatch_key_included(key, depth() > 0)
+
+
 def leave_for_this_node() -> None:
     """From a hook on one of autograd's nodes. The engine puts the thread's state back after each."""
     if depth() == 1 and isinstance(_C._get_dispatch_stack_at(0), Mode):
@@ -168,6 +188,12 @@ def run(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], *, seen
 
 _TRANSFORMS = ("FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "FuncTorchVmapMode")
 _UNSEEN = functools.reduce(lambda keys, name: keys.add(getattr(_Key, name)), _TRANSFORMS, ABOVE_KERNELS)
+
+
+class InferenceMode(_C._InferenceMode):  # type: ignore[misc]
+    """Our own use of it runs no Python at either end, where Ctrl-C could fall and leave the thread in it."""
+
+    __enter__, __exit__ = _C._InferenceMode.__enter__, _C._InferenceMode.__exit__
 
 
 def kernels_only() -> Any:

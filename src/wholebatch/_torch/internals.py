@@ -14,7 +14,6 @@ from torch import Tensor, nn
 try:
     from torch._C import (
         _are_functorch_transforms_active,
-        _current_graph_task_id,
         _is_fwd_grad_enabled,
     )
     from torch._C._autograd import _top_saved_tensors_default_hooks
@@ -57,30 +56,13 @@ def selves() -> Iterator[nn.Module]:
     return (item for item in found if isinstance(item, nn.Module))
 
 
-def is_in_a_call(thread: int) -> bool:
-    """Whether that thread is in a call of any module."""
-    frame = sys._current_frames().get(thread)
-    while frame is not None and frame.f_code is not _CALL:
-        frame = frame.f_back
-    return frame is not None
-
-
-def is_replaying() -> bool:
-    """Whether this forward is a recomputation. Every checkpointing library recomputes inside a backward pass."""
-    if _current_graph_task_id() != -1:
-        return True
-    if not has_saved_tensor_hooks():
-        return False
-    # Reading a checkpointed `grad_fn._saved_*` by hand, as graph viewers do, recomputes outside any backward pass.
-    return any(map(is_checkpoint_unpacking, callers()))
+def is_a_call(frame: FrameType) -> bool:
+    """Whether it is that of a call of a module."""
+    return frame.f_code is _CALL
 
 
 def has_saved_tensor_hooks() -> bool:
     return _top_saved_tensors_default_hooks(True) is not None
-
-
-def is_checkpoint_unpacking(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "unpack_hook" and frame.f_globals.get("__name__") == "torch.utils.checkpoint"
 
 
 def is_inferring_shapes() -> bool:
@@ -302,18 +284,6 @@ def flatten_all(tensors: list[Tensor]) -> Tensor:
     return joined if len(tensors) > 1 else joined.clone()
 
 
-def plain_call(module: torch.nn.Module) -> Any:
-    """What calling a module does unless `swap_call` has replaced it: its hooks and its `forward`."""
-    return module._call_impl
-
-
-def swapped_call(module: torch.nn.Module) -> Any:
-    return vars(module).get("_compiled_call_impl")
-
-
-def swap_call(module: torch.nn.Module, call: Any) -> Any:
-    """Makes calls of `module` go to `call`, or with None to its own. Returns what they went to before."""
-    previous = vars(module).pop("_compiled_call_impl", None)
-    if call is not None:
-        vars(module)["_compiled_call_impl"] = call
-    return previous
+def statistics_of(layer: nn.Module) -> list[Tensor | None]:
+    """A BatchNorm layer's three buffers, in a tenth of the time that asking it takes."""
+    return [layer._buffers.get(key) for key in ("running_mean", "running_var", "num_batches_tracked")]

@@ -1,10 +1,13 @@
 """The private PyTorch names for joining a backward pass that someone else has started."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from wholebatch._torch.dispatch import InferenceMode
 
 _C: Any = torch._C
 
@@ -25,10 +28,22 @@ def set_priority(node: Any, value: int) -> None:
     node._set_sequence_nr(value)
 
 
-def unused_priority() -> int:
-    """A priority above that of every node that this thread has made, and below that of every node that it will."""
-    with torch.inference_mode(False), torch.enable_grad():
-        return priority(torch.empty(0, device="cpu", requires_grad=True).view(0).grad_fn)
+def saved_by(node: Any) -> list[Any]:
+    """What holds each tensor that it has saved. Reading these unpacks nothing."""
+    found = [getattr(node, name) for name in _saved_names(type(node))]  # type: ignore[arg-type]
+    return [x for item in found for x in (item if isinstance(item, tuple) else (item,)) if x is not None]
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def unused_priorities(count: int = 1) -> range:
+    """They are above that of every node that this thread has made, and below that of every node that it will."""
+    with InferenceMode(False):  # which turns gradients on
+        first = priority(torch.empty(0, device="cpu", requires_grad=True).tensor_split(max(count, 1))[0].grad_fn)
+    return range(first, first + count)
 
 
 will_run: Callable[[Any], bool] = _C._will_engine_execute_node
@@ -57,6 +72,10 @@ def note_hook(node: Any) -> None:
 def is_hooked(node: Any) -> bool:
     """Whether a tensor's hook, or a module's, is known to run there."""
     return _HOOKED in node.metadata or (is_custom(node) and node.name() == "BackwardHookFunctionBackward")
+
+
+def has_hooks(leaf: Any) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 
 
 def early_hook(hook: Callable[[Any], None]) -> Callable[[Any], None]:

@@ -5,6 +5,7 @@ autograd.Function, or the frame object of a non-reentrant checkpoint.
 """
 
 import inspect
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -12,7 +13,9 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.utils.checkpoint import _CheckpointFrame
 
-from wholebatch._torch.internals import callers, is_checkpoint_unpacking, is_replaying
+from wholebatch._torch import nodes
+from wholebatch._torch.internals import callers
+from wholebatch._torch.recomputation import context_in, is_a_checkpoints, is_checkpoint_unpacking, is_recomputing
 
 
 class Position(NamedTuple):
@@ -26,20 +29,14 @@ def position() -> Position:
         if is_checkpoint_unpacking(frame):
             replaying = frame.f_locals["frame"]
             break
-        if frame.f_code.co_name in ("forward", "backward") and (context := _context(frame)) is not None:
+        if frame.f_code.co_name in ("forward", "backward") and (context := context_in(frame)) is not None:
             if frame.f_code.co_name == "backward":
                 replaying = context
                 break
             enclosing.append(context)
-    if replaying is None and is_replaying():
-        replaying = torch._C._current_autograd_node()
+    if replaying is None and nodes.task() != -1 and is_recomputing():
+        replaying = nodes.running()
     return Position(enclosing, replaying)
-
-
-def _context(frame: FrameType) -> Any:
-    code = frame.f_code
-    first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount and code.co_varnames[0] != "self" else None
-    return first if isinstance(first, BackwardCFunction) else None
 
 
 def _non_reentrant() -> list[Any]:
@@ -54,9 +51,26 @@ def _non_reentrant() -> list[Any]:
 
 
 def repeats_faithfully(region: Any) -> bool:
-    """Whether it is a checkpoint's. Other functions, such as reversible layers, run other things in backward."""
-    name = type(region).__name__
-    return isinstance(region, _CheckpointFrame) or "Checkpoint" in name or name == "RecomputeBackward"
+    return isinstance(region, _CheckpointFrame) or is_a_checkpoints(region)
+
+
+def around_recomputation(region: Any, before: Callable[[], Callable[[], None]]) -> None:
+    """`before` is called before each recomputation of a region in its first pass, and what it returns afterwards."""
+    if isinstance(region, _CheckpointFrame):
+        recompute = region.recompute_fn
+
+        def between(*args: Any, **kwargs: Any) -> Any:
+            after = before()
+            try:
+                return recompute(*args, **kwargs)
+            finally:  # it is stopped early, by an exception
+                after()
+
+        region.recompute_fn = between
+    elif is_a_checkpoints(region):
+        afters: list[Callable[[], None]] = []
+        region.register_prehook(lambda _: afters.append(before()))
+        region.register_hook(lambda *_: afters.pop()())
 
 
 def is_selective(frame: FrameType) -> bool:
@@ -76,7 +90,7 @@ def clock() -> int:
 def is_known_or_older(region: Any, time: int) -> bool:
     """Whether `position` would have seen the first pass of `region`, or it began before the `clock` showed `time`."""
     known = isinstance(region, _CheckpointFrame)
-    return known or region._sequence_nr() < time
+    return known or nodes.priority(region) < time
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -61,6 +61,13 @@ def tensors_on(storage: Any) -> int:
     return int(_C._storage_Use_Count(storage._cdata)) - 1  # the Python object has one use
 
 
+def has_other_holders(tensor: Tensor, saved: bool) -> bool:
+    """Whether C++ holds it, other than as a saved tensor, or another view of its memory exists."""
+    base, count = base_of(tensor), _C.TensorBase._use_count
+    is_view = base is not tensor
+    return count(tensor) > 1 + saved or (is_view and count(base) > 2) or tensors_on(storage_of(base)) > 1 + is_view
+
+
 def alive(reference: weakref.ref[Any]) -> Any:
     """The tensor or storage behind a weak reference, which may have been kept alive by C++ alone."""
     found = reference()

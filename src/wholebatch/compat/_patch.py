@@ -5,7 +5,7 @@ from torch import nn
 from wholebatch._batchnorm.convert import adopt, refuse_unconvertible, release
 from wholebatch._batchnorm.layer import Layer
 from wholebatch._batchnorm.models import SKIPPED, batch_norms, refuse_in_window
-from wholebatch._torch.internals import is_replaying
+from wholebatch._torch import recomputation
 
 _OPT_OUT = "disable_patch_batchnorm"
 
@@ -20,7 +20,7 @@ def is_recomputing() -> bool:
         >>> wb.compat.is_recomputing()
         False
     """
-    return is_replaying()
+    return recomputation.is_recomputing()
 
 
 class _Handle:

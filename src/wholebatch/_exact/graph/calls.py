@@ -76,6 +76,7 @@ class Call:
     defaults: Mapping[str, Any]
     numbers: tuple[str, ...]  # arguments that may differ at every step, such as a slope or a rate
     changes: tuple[tuple[Position, Any], ...]  # to the arguments, for a micro-batch
+    flags: tuple[Any, ...]  # the switches that it was called under, such as TF32
     batch: int  # 0 if it runs whole, once its inputs exist
     grain: int  # the most samples that share a seed, if it is random
     reads: tuple[Read, ...]

@@ -2,8 +2,8 @@
 
 Three things are arranged here. A backward pass that starts after the block has no recorder, so each of the block's
 nodes is given a hook that resumes recording. Autograd writes each `.grad` as soon as it can, which would force a sweep
-for each parameter, so those nodes are made to wait until all of the block's backward has been recorded. And at that
-point every gradient is computed, before any node from outside the block can meet a stand-in.
+for each parameter, so those nodes are made to wait until all of the block's backward has been recorded: see `order`.
+And at that point every gradient is computed, before any node from outside the block can meet a stand-in.
 """
 
 from __future__ import annotations
@@ -11,17 +11,18 @@ from __future__ import annotations
 import atexit
 import time
 import weakref
-from bisect import bisect
 from typing import Any
 
 from torch import Tensor
 
 from wholebatch._exact.record import extensions
 from wholebatch._exact.record.hooks import RESUMES, Hooks
+from wholebatch._exact.record.order import Edges, Order
 from wholebatch._exact.record.recording import Recording
 from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.record.standins import Buffer, StandIn, make_real, mark_of, tensors_in
 from wholebatch._torch import dispatch, nodes
+from wholebatch._torch.recomputation import is_a_checkpoints
 
 # Keys in a node's metadata, so that a graph that is kept for a second backward pass is not hooked twice.
 _DELIVERS, _GUARDED = "wholebatch delivers", "wholebatch guards"
@@ -50,6 +51,7 @@ class Pass:
         self.ours: set[Any] = set()
         self.last: dict[int, tuple[int, Any]] = {}  # for each block: its last node's priority, and the hook there
         self._delayed: list[Any] = self._outer()._delayed if self.nested else []  # both may reach one parameter
+        self._orders: dict[int, Order] = {}  # by the floor of each block
         passes[self.task], recorder.pending.backward = self, weakref.ref(self)
         nodes.at_end_of_backward(self._finish)
 
@@ -60,30 +62,30 @@ class Pass:
         self.is_computed = False
         floor = 0 if self.nested else min(scope.floor, nodes.priority(root))
         found, sharded = [root], False
-        leaves: dict[Any, int] = {}  # each with the priority of the last node that it waits for
+        edges: Edges = {}
         self.ours.add(root)
         for node in found:
             sharded |= _guard(node)
+            sources = edges[node] = []
             for source, _ in node.next_functions:
-                if type(source) is nodes.Leaf:
-                    leaves[source] = min(nodes.priority(node), leaves.get(source, nodes.FIRST))
-                elif source is None or source in self.ours:
+                if source is None:
                     continue
+                if type(source) is nodes.Leaf or source in self.ours:
+                    sources.append(source)
                 elif nodes.priority(source) >= floor:
                     found.append(source)
-                else:  # on another device's thread, it may run before the block's last node has
-                    if RESUMES not in source.metadata and _DELIVERS not in source.metadata:
-                        source.metadata[_DELIVERS] = source.register_prehook(_real_gradients)
-                    continue
-                self.ours.add(source)
-        # A hook may look at the `.grad` of later layers, so those are written before it, at the price of a plan. Not
-        # among ranks, whose hooks may differ: DDP must send each gradient at the same point on all.
-        stops = (
-            [] if scope.synchronised else sorted(nodes.priority(node) + 1 for node in found if nodes.is_hooked(node))
-        )
-        for leaf, user in leaves.items():
-            _delay(leaf, nodes.FIRST if sharded else [floor, *stops][bisect(stops, user)])
+                    sources.append(source)
+                    self.ours.add(source)
+                # On another device's thread, it may run before the block's last node has.
+                elif RESUMES not in source.metadata and _DELIVERS not in source.metadata:
+                    source.metadata[_DELIVERS] = source.register_prehook(_real_gradients)
+        leaves = [*dict.fromkeys([x for sources in edges.values() for x in sources if type(x) is nodes.Leaf])]
+        for leaf in leaves:
+            if _DELIVERS not in leaf.metadata:
+                leaf.metadata[_DELIVERS] = leaf.register_prehook(_before_accumulating)
         self._delayed += leaves
+        if not sharded:
+            self._postpone(root, edges, leaves, floor, scope)
         if not self.inherited:
             for node in found:
                 hooks.on_node(node)
@@ -94,7 +96,19 @@ class Pass:
                     self.last[floor][1].remove()
                 self.last[floor] = nodes.priority(last), last.register_hook(_after_last)
 
+    def _postpone(self, root: Any, edges: Edges, leaves: list[Any], floor: int, scope: Scope) -> None:
+        # A hook may look at the `.grad` of later layers, so those are written before it, at the price of a plan. Not
+        # among ranks, whose hooks may differ: DDP must send each gradient at the same point on all.
+        ordered = any(nodes.has_hooks(leaf.variable) for leaf in leaves)  # a reentrant checkpoint writes its own
+        stops = [node for node in edges if nodes.is_hooked(node) or (ordered and is_a_checkpoints(node))]
+        lowest = min(map(nodes.priority, edges))
+        spare = range(max(lowest - len(leaves), 0), lowest) if self.nested else scope.spare
+        self._orders.setdefault(floor, Order(floor, spare)).add(root, edges, [] if scope.synchronised else stops)
+
     def _finish(self) -> None:
+        for order in self._orders.values():
+            order.restore()
+        self._orders = {}
         if not self.nested:
             for leaf in self._delayed:
                 _restore(leaf)
@@ -144,13 +158,6 @@ def _before_compiled(gradients: Any) -> None:
     make_real(gradients)
     if (found := passes.get(nodes.task())) is not None:
         found.recorder.whole_in = nodes.running()
-
-
-def _delay(leaf: Any, priority: int) -> None:
-    """Makes a node that writes `.grad` wait for all nodes above `priority`, and take a real gradient."""
-    nodes.set_priority(leaf, min(priority, nodes.priority(leaf)))
-    if _DELIVERS not in leaf.metadata:
-        leaf.metadata[_DELIVERS] = leaf.register_prehook(_before_accumulating)
 
 
 def _restore(leaf: Any) -> None:

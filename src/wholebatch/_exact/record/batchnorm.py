@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wholebatch._batchnorm import fairscale, normalise
+from wholebatch._batchnorm import fairscale, normalise, undo
 from wholebatch._batchnorm.layer import Layer
+from wholebatch._batchnorm.models import is_batch_norm
 from wholebatch._batchnorm.pause import is_paused
 from wholebatch._batchnorm.running import Running
 from wholebatch._batchnorm.tracker import Tracker, find
@@ -27,6 +28,7 @@ from wholebatch._exact.run.values import Value
 from wholebatch._kernels import backends, portable
 from wholebatch._kernels.moments import count_of, working_dtype
 from wholebatch._torch import dispatch, internals, storage
+from wholebatch._torch.recomputation import is_recomputing
 
 _STOCK = Tracker()  # for stock layers, which never communicate
 _MOST_UPDATES = 1024  # that may wait, in a loop that neither reads the statistics nor calls backward
@@ -89,7 +91,7 @@ def _stock_layer(recorder: Recording, layer: Any, key: str, buffer: Tensor) -> A
 
 def _counts(layer: nn.Module) -> bool:
     # fairscale's checkpoints move a stock layer's update into the recomputation.
-    repeats = internals.is_replaying() and not fairscale.is_patched(layer)
+    repeats = is_recomputing() and not fairscale.is_patched(layer)
     return not (repeats or is_paused(layer) or internals.is_inferring_shapes())
 
 
@@ -113,6 +115,13 @@ def note_count(recorder: Recording, counter: Tensor) -> Any:
     return None
 
 
+def _update_once(recorder: Recording, mean: Tensor, variance: Tensor) -> None:
+    """A module of the model's is calling `F.batch_norm` itself."""
+    module = running_module()
+    if not is_batch_norm(module) and recorder.scope.owns(module) and undo.in_recomputations(module, (mean, variance)):
+        recorder.scope.ledger.fits.plain = False
+
+
 def _stock_forward(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> Any:
     x, weight, bias, mean, variance, training, momentum, eps = arguments.values()
     if not (training and x.is_floating_point() and count_of(x) > 1) or (mean is None) != (variance is None):
@@ -127,6 +136,8 @@ def _stock_forward(recorder: Recording, operator: Operator, arguments: dict[str,
     counted = layer is not None and layer.running_mean is mean
     if not counted:
         layer = None if mean is None else _stock_layer(recorder, running_module(), "running_mean", mean)
+        if layer is None and mean is not None:
+            _update_once(recorder, mean, variance)
     if found := _normalised(recorder, x, weight, bias, eps):
         y, moments, ready = found
         saved = recorder.call(passes.STATISTICS, {"moments": ready, "eps": eps, "dtype": dtype, "width": x.shape[1]})

@@ -22,6 +22,7 @@ from wholebatch._exact.graph.recent import Recent
 from wholebatch._exact.record.standins import StandIn
 from wholebatch._exact.rules.calls import Argument, Request, Start, work_out
 from wholebatch._exact.rules.operators import Operator
+from wholebatch._torch import flags
 from wholebatch._torch.internals import guard_of
 
 _MOST_CALLS = 10_000  # a detector has some 600 for each image size, of about 2 KiB each
@@ -42,7 +43,7 @@ class Match(NamedTuple):
     """How to tell that a call has come again."""
 
     operator: Operator
-    context: tuple[Any, ...]  # where splitting starts, the default dtype, and the type of each argument, by name
+    context: tuple[Any, ...]  # where splitting starts, the flags, and the type of each argument, by name
     tensors: tuple[str, ...]
     guard: Callable[..., bool]
     constants: dict[str, Any]
@@ -106,7 +107,7 @@ class Cursor:
         place = self._place.next
         if place is None or (match := place.match) is None or match.operator is not operator:
             return None
-        if match.context != _context(arguments, start) or not match.constants.items() <= arguments.items():
+        if match.context != _context(operator, arguments, start) or not match.constants.items() <= arguments.items():
             return None
         for name, is_zero in match.zeros:
             if (arguments[name] == 0) != is_zero:
@@ -150,7 +151,8 @@ class Cursor:
             constants = {name: item for name, item in settings.items() if name not in (*names, *numbers)}
             zeros = tuple((name, arguments[name] == 0) for name in numbers)
             guard = _guard(operator, list(tensors.values()))
-            place.match = Match(operator, _context(arguments, start), names, guard, constants, zeros, sources, known)
+            context = _context(operator, arguments, start)
+            place.match = Match(operator, context, names, guard, constants, zeros, sources, known)
         return known
 
 
@@ -159,14 +161,14 @@ def _guard(operator: Operator, tensors: list[Tensor]) -> Callable[..., bool]:
     return (lambda *xs: guard(*xs) and not any(x.is_neg() for x in xs)) if operator.name in _SEE_FLAGS else guard
 
 
-def _context(arguments: dict[str, Any], start: Start | None) -> tuple[Any, ...]:
-    return start, torch.get_default_dtype(), *arguments, *map(type, arguments.values())
+def _context(operator: Operator, arguments: dict[str, Any], start: Start | None) -> tuple[Any, ...]:
+    return start, flags.read(operator.has_flags), *arguments, *map(type, arguments.values())
 
 
 def _settings(operator: Operator, arguments: dict[str, Any]) -> tuple[dict[str, Any], tuple[str, ...], list[Any]]:
     """The arguments less their tensors, the names of those that are numbers, and a key for the rest."""
     settings, numbers = arguments.copy(), []
-    key: list[Any] = [operator, torch.get_default_dtype(), *arguments]
+    key: list[Any] = [operator, flags.read(operator.has_flags), *arguments]
     for name, item in arguments.items():
         kind = type(item)
         if kind in _SETTINGS:

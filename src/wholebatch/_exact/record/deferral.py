@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from wholebatch._exact.graph.calls import BLIND, PASSES, RESULT, Call
 from wholebatch._exact.graph.layout import Layout
 from wholebatch._exact.record import starts
 from wholebatch._exact.record.cursor import Source, tensors_by_position
@@ -60,7 +64,9 @@ def defer(
         if marks[index] is not None:
             inputs.append(marks[index].value)
             continue
-        inputs.append(pending.snapshots.take(tensor := tensors[index], scope, backward, not aside))
+        tensor = tensors[index]
+        saved = not (backward or tensor.requires_grad) and _saves_inputs(call, tensors)
+        inputs.append(pending.snapshots.take(tensor, scope, backward, not aside, saved))
         if read.split is None:
             learns, parameter = learns + tensor.nbytes * tensor.requires_grad, parameter or id(base_of(tensor))
     numbers = tuple(map(arguments.__getitem__, call.numbers))
@@ -78,6 +84,11 @@ def defer(
     scope.ledger.note_put_off(call.cost)
     pending.add(binding, values)
     return tuple(results) if call.is_tuple else results[0]
+
+
+def _saves_inputs(call: Call, tensors: list[Tensor]) -> bool:
+    learns = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return learns and call.role not in (PASSES, BLIND, RESULT)
 
 
 def _other(item: Any, arguments: dict[str, Any]) -> Any:

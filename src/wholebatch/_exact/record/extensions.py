@@ -16,6 +16,7 @@ from typing import Any
 
 from torch import Tensor
 
+from wholebatch._exact.record.snapshots import check_for_aliases, unchecked
 from wholebatch._exact.record.standins import READS, make_real
 from wholebatch._torch import dispatch
 
@@ -55,6 +56,8 @@ def _recorder() -> Any:
 
 @dispatch.never_compiled
 def watch(frame: FrameType, event: str, function: Any) -> None:
+    if unchecked and frame.f_code.co_name != "__torch_dispatch__":  # the first chance since an operator returned
+        check_for_aliases()
     if function is None or event == "return":
         return
     if event != "c_call":

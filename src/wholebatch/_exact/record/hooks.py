@@ -22,7 +22,11 @@ class Hooks:
         self._register: Callable[[Any], None] | None = None
 
     def on_node(self, node: Any) -> None:
-        if RESUMES not in node.metadata:
+        if RESUMES in node.metadata:
+            return
+        if node is nodes.running():  # autograd may be going through its hooks, and would crash if they moved
+            nodes.at_end_of_backward(partial(self.on_node, node))
+        else:
             self._register = self._register or dispatch.under(None, nodes.early_hook, self._hook)
             node.metadata[RESUMES] = True
             self._register(node)

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from wholebatch._exact.plan.allowance import OverBudget
-from wholebatch._exact.record import updates
+from wholebatch._exact.record import snapshots, updates
 from wholebatch._exact.record.cursor import Cursor
 from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.record.snapshots import Snapshots
@@ -206,6 +206,7 @@ class Pending:
 
     def _realise(self, buffers: list[Buffer], everything: bool, *, ends: bool = False) -> None:
         due, taken = self._take() if everything else ([], [])
+        snapshots.check_for_aliases()  # a profiler may have had the place of `extensions.watch`
         marks = [mark_of(moments) for update in taken for moments in update.moments]
         wanted = {buffer: buffer.value for buffer in (*buffers, *marks) if buffer and buffer.value is not None}
         values = list(dict.fromkeys(wanted.values()))

@@ -54,6 +54,11 @@ def _resume(scope: Scope, _: Any) -> None:
         (found or backward.Pass(recorder, inherited)).visit(node, scope, Hooks(scope, _resume))
 
 
+def _with_index(device: torch.device) -> torch.device:
+    """Another may be the current one by the time that the operator runs."""
+    return torch.empty(0, device=device).device
+
+
 class Recorder(Recording):
     def __init__(self, scope: Scope, task: int) -> None:
         super().__init__(scope, task, Hooks(scope, _resume))
@@ -98,6 +103,8 @@ class Recorder(Recording):
         in_backward = nodes.task() != self.task
         if in_backward:
             self._join_backward(bool(marks))
+        if dispatch.is_tracing() and not (marks or operator.written):  # it would trace the sizes that we look at
+            return dispatch.run(func, args, kwargs)
         if operator.is_view:
             return self._view(operator, args, kwargs, marks)
         if not (in_backward or (self.scope.ledger.is_open and self.scope.ledger.trains)):
@@ -107,6 +114,8 @@ class Recorder(Recording):
         expand = draws.draw if operator.random and operator.rule else _EXPANSIONS.get(operator.name)
         if marks or expand or operator.communicates or in_backward or self._moving or operator.name in starts.NAMES:
             arguments = dict(zip(operator.arguments, args, strict=False), **kwargs)
+            if (device := kwargs.get("device")) is not None and device.index is None and device.type != "cpu":
+                arguments["device"] = dispatch.under(None, _with_index, device)
             with self.pending.lock:
                 if expand and (result := expand(self, operator, arguments)) is not NotImplemented:
                     return result
@@ -157,7 +166,7 @@ class Recorder(Recording):
                 f"runs compiled code as it was written. {remedy}."
             )
         self.pending.settle()
-        return self.noted(func(*args, **kwargs))
+        return self.noted(func(*args, **kwargs), tensors_in((args, list(kwargs.values()))))
 
     def _view(self, operator: Operator, args: Any, kwargs: dict[str, Any], marks: list[Any]) -> Any:
         if marks and type(marks[0]) is Buffer and marks[0].real is None:
@@ -171,7 +180,7 @@ class Recorder(Recording):
         result = dispatch.run(operator.target, args, kwargs)
         if operator.name in ("view", "_unsafe_view") and args[0].dim() > 2:
             self.folded = weakref.ref(result), args[0].shape[0]
-        return self.noted(result)
+        return self.noted(result, () if operator.name == "detach" else args[:1])
 
     def _join_backward(self, has_stand_ins: bool) -> None:
         found, node = self.pending.backward(), nodes.running()

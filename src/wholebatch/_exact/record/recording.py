@@ -6,8 +6,9 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -25,12 +26,14 @@ from wholebatch._torch import dispatch, internals, nodes, storage
 
 _MOST_CALLS = 8  # of the model with no backward pass, before what they returned is computed: SwAV takes 8 views
 _FEWEST_TO_PRUNE = 4096
+_requires_grad = attrgetter("requires_grad")
 
 
 def _leaving(hooks: Hooks, seen: list[weakref.ref[Tensor]], tensor: Tensor) -> None:
     """A stand-in becomes real. Inside an `autograd.Function` it has yet to get its node."""
     hooks.on_tensor(tensor)
-    seen.append(weakref.ref(tensor))
+    if tensor.requires_grad or internals.is_inside_autograd_function():
+        seen.append(weakref.ref(tensor))
 
 
 class Recording(dispatch.Mode):
@@ -115,12 +118,15 @@ class Recording(dispatch.Mode):
         # What is done as `.grad` is written, by DDP or by an optimizer in a hook, is not the step's.
         counts = not (found.foreign or nodes.accumulates(nodes.running())) if found else self.scope.ledger.is_open
         if operator.written or not counts or (operator.name == "empty" and args and args[0] == [0]):
-            return self.noted(dispatch.run(operator.target, args, kwargs))
-        return self.noted(whole.run(self.scope, operator, args, kwargs, tensors, found is not None))
+            result = dispatch.run(operator.target, args, kwargs)
+        else:
+            result = whole.run(self.scope, operator, args, kwargs, tensors, found is not None)
+        return self.noted(result, () if operator.name in rules.making.NAMES else tensors)
 
-    def noted(self, result: Any) -> Any:
-        """Remembers a real result, if autograd may give it a node."""
-        if torch.is_grad_enabled() or internals.is_inside_autograd_function():
+    def noted(self, result: Any, inputs: Iterable[Tensor]) -> Any:
+        """Remembers a real result, if autograd may give it a node. No other: `swap_tensors` refuses what is."""
+        learns = torch.is_grad_enabled() and any(map(_requires_grad, inputs))
+        if learns or internals.is_inside_autograd_function():
             self._seen += map(weakref.ref, (result,) if type(result) is Tensor else tensors_in((result,)))
         if len(self._seen) > self._prune_at:
             self._seen[:] = map(weakref.ref, storage.all_alive(self._seen))

@@ -116,7 +116,7 @@ def _onednn_backward_shapes(**arguments: Any) -> Any:
 
 
 def _operator(name: str, target: Any, shapes: Any, rule: rules.Rule) -> Operator:
-    return Operator(name, target, shapes, rule, ())
+    return Operator(name, target, shapes, rule, (), has_flags=True)
 
 
 _FORWARD = {

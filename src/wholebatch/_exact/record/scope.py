@@ -20,6 +20,7 @@ from wholebatch._torch import dispatch, internals, nodes
 _PACKAGE = str(Path(__file__).parents[2])
 _LARGE = 16 * 2**20  # bytes. A smaller tensor will not decide whether a step fits on any GPU
 _MOST_BATCHES = 8  # a detector splits by image and by region, and the number of regions changes at every step
+_OTHER_LEAVES = 16  # that are no parameters of the model: inputs, and a loss's own
 _warned: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
@@ -58,13 +59,17 @@ class Scope:
         self.unsplit = False  # the step is expected to fit, and is only being counted
         self.expect(fits=False)
         self.models: list[weakref.ref[nn.Module]] = []
-        self.floor = dispatch.under(None, nodes.unused_priority)  # older autograd nodes are not this block's
+        self.disown_older_nodes()
         self.batches: dict[int, None] = {}  # the latest numbers of samples at which splitting started
         self.buffers: list[weakref.ref[Any]] = []  # behind the stand-ins
         self.draws: dict[Any, Any] = {}  # how each state of a generator was drawn from
         self.synchronised = False
         self._members: dict[int, tuple[weakref.ref[nn.Module], bool]] = {}  # whether each is the model's
         self._first, self._calls = 0, 0
+
+    def disown_older_nodes(self) -> None:
+        self.floor: int = dispatch.under(None, nodes.unused_priorities).start  # of this block's autograd nodes
+        self.spare = range(0)  # priorities for those that write `.grad`: see `order`
 
     def add(self, model: nn.Module) -> None:
         self.models.append(weakref.ref(model))
@@ -115,6 +120,9 @@ class Scope:
     def open_step(self, device: torch.device) -> None:
         models = [model for reference in self.models if (model := reference()) is not None]
         self.ledger.open(models, self.options.budget, device)
+        if len(self.spare) < self.ledger.learners and not torch.is_inference_mode_enabled():
+            with dispatch.without_torch_function():
+                self.spare = nodes.unused_priorities(self.ledger.learners + _OTHER_LEAVES)
 
     def note_batch(self, batch: int) -> None:
         self.batches = dict.fromkeys([*self.batches, batch][-_MOST_BATCHES:])

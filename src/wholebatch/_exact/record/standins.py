@@ -149,7 +149,7 @@ class Buffer:
         if flagged := view.conjugate or view.negative:  # assigning `.data` would resolve these, by copying
             storage.with_flags(tensor, False, False)
         if tensor.is_inference() != real.is_inference() or tensor.is_inference() != torch.is_inference_mode_enabled():
-            with torch.inference_mode(tensor.is_inference()):
+            with dispatch.InferenceMode(tensor.is_inference()):
                 place = storage.storage_of(real), real.storage_offset(), real.shape, real.stride()
                 data = view_of(tensor).of(torch.empty(0, dtype=real.dtype, device=real.device).set_(*place))
         else:

@@ -13,7 +13,7 @@ from wholebatch._exact.graph.calls import Call, Cost, Made, Position, Read, Summ
 from wholebatch._exact.graph.layout import Layout, Split, View, coarser_batches, layout_of, split_of
 from wholebatch._exact.rules import costs
 from wholebatch._exact.rules.operators import Operator
-from wholebatch._torch import dispatch
+from wholebatch._torch import dispatch, flags
 
 _TAKE_HOST_TENSORS = ("index", "index_put")
 
@@ -84,9 +84,7 @@ def _device(operator: Operator, arguments: dict[str, Any], tensors: tuple[Argume
     if arguments.get("layout") not in (None, torch.strided):
         return None
     device: torch.device = arguments.get("device") or next(iter(devices), torch.device("cpu"))
-    if device.type == "meta":
-        return None
-    return torch.empty(0, device=device).device  # "cuda" gains its index
+    return None if device.type == "meta" else device
 
 
 def _filled(arguments: dict[str, Any], tensors: tuple[Argument, ...], items: list[Any]) -> dict[str, Any]:
@@ -164,6 +162,7 @@ def _assemble(request: Request, step: rules.Step, shaped: list[Tensor], is_tuple
         defaults=operator.defaults,
         numbers=numbers,
         changes=tuple(step.changes.items()),
+        flags=flags.read(operator.has_flags),
         batch=step.batch,
         grain=request.grain,
         reads=tuple(reads),

@@ -34,6 +34,7 @@ class Operator:
     composite: bool = False  # on some device
     takes_lists: bool = True  # of tensors
     heavy: bool = False  # its arithmetic or its workspace is worth counting when it runs whole
+    has_flags: bool = False  # switches such as TF32 and determinism may choose its kernel
 
 
 def _sampled(self: Tensor, grid: Tensor) -> Tensor:
@@ -86,6 +87,7 @@ def _describe(function: Any) -> Operator:
     takes_generator = "generator" in schema.arguments or name in ("native_dropout", "rand_like", "randn_like")
     if schema.has_out or (random and not (name in rules.chance.NAMES and takes_generator)):
         rule = None
+    cheap = rule is rules.pointwise or random or name in _CHEAP
     return Operator(
         name,
         function,
@@ -95,7 +97,7 @@ def _describe(function: Any) -> Operator:
         schema.defaults,
         schema.written,
         schema.numbers,
-        cheap=rule is rules.pointwise or random or name in _CHEAP,
+        cheap=cheap,
         random=random,
         is_view=schema.is_view,
         communicates=function.namespace in ("c10d", "_c10d_functional"),
@@ -103,4 +105,5 @@ def _describe(function: Any) -> Operator:
         composite=dispatch.is_composite(function, None),
         takes_lists=schema.takes_lists,
         heavy=costs.is_heavy(name),
+        has_flags=not cheap,
     )

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from wholebatch._exact.graph.recent import Recent
 from wholebatch._exact.run.summary import Summary
 from wholebatch._exact.run.tally import Token
-from wholebatch._torch import internals, nodes
+from wholebatch._torch import internals, nodes, patches
 from wholebatch._torch.trees import tensors_of
 
 _MOST_FITS = 256
@@ -24,6 +25,14 @@ class Call(NamedTuple):
 
     exact: Hashable
     rough: Hashable
+    is_opaque: bool  # its functions cannot be watched
+
+
+class Sizes(NamedTuple):
+    """The bytes that a call's functions returned."""
+
+    total: float
+    largest: float
 
 
 class Fit(NamedTuple):
@@ -32,30 +41,48 @@ class Fit(NamedTuple):
     plain: bool  # it can do without the recorder altogether
 
 
-def _settings(item: Any) -> Hashable:
+def _settings(item: Any, fractions: bool) -> Hashable:
     """A scale, a size or a mode may set the work. Lists of names or of sizes are each sample's, and always differ."""
     if isinstance(item, int | float | str | None):
-        return item
+        return item if fractions or type(item) is not float else float
     if isinstance(item, Mapping):
-        return tuple((key, _settings(part)) for key, part in item.items())
+        return tuple((key, _settings(part, fractions)) for key, part in item.items())
     if isinstance(item, list | tuple) and all(isinstance(part, int | float | None) for part in item):
-        return tuple(item)
+        return tuple(_settings(part, fractions) for part in item)
     return len(item) if isinstance(item, list | tuple) else id(type(item))
 
 
-def describe(module: nn.Module, method: Hashable, args: Any, kwargs: dict[str, Any]) -> Call:
+def _is_opaque(module: nn.Module) -> bool:
+    """A function mode would have it compiled again, or turn it from attention's fast path, which pads otherwise."""
+    if isinstance(module, nn.MultiheadAttention):
+        return not module.training
+    return patches.is_compiled(module) or isinstance(module, torch.jit.ScriptModule)
+
+
+def _state(module: nn.Module) -> Hashable:
+    """What compiled code is specialised on. Other fractions, such as a rate on a schedule, do not set a size."""
+    own = vars(module).items()
+    return tuple([x for key, x in own if type(x) in (bool, int, str) or (type(x) is float and _is_a_size(key))])
+
+
+def _is_a_size(key: str) -> bool:
+    return "scale" in key or "size" in key or "ratio" in key
+
+
+def describe(module: nn.Module, method: Hashable, args: Any, kwargs: dict[str, Any], compiled: bool) -> Call:
     tensors = tensors_of((args, kwargs))
     sizes = [(x.numel() if x.is_nested else x.shape, x.dtype, x.device, x.requires_grad) for x in tensors]
     parts = internals.modules_of([module])
+    opaque = compiled or any(map(_is_opaque, parts))
     common = (
         id(module),
         method,
-        _settings({**dict(enumerate(args)), **kwargs}),
         torch.is_grad_enabled(),
         tuple(
             torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda", "xpu", "mps")
         ),
-        tuple([part.training for part in parts]),
+        (internals.has_saved_tensor_hooks(), internals.is_inside_autograd_function()),
+        tuple(map(_state, parts)) if opaque else tuple([part.training for part in parts]),
         tuple([(p.requires_grad, p.dtype, p.is_cpu) for p in internals.members_of(parts, "_parameters")]),
     )
     # Small tensors can be the whole input, as token ids are.
@@ -63,12 +90,17 @@ def describe(module: nn.Module, method: Hashable, args: Any, kwargs: dict[str, A
     small = [x.numel() < min(_SMALL, largest // 64) for x in tensors]
     large = tuple(size for size, is_small in zip(sizes, small, strict=True) if not is_small)
     total = sum(x.numel() for x, is_small in zip(tensors, small, strict=True) if is_small)
-    return Call((common, tuple(sizes)), (common, large, total.bit_length()))
+    # A fraction may change at every step, as a schedule's does. If it enlarges the call, that is seen as it runs.
+    given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+    exact, rough = (_settings(given, True), *sizes), (_settings(given, opaque), large, total.bit_length())
+    return Call((common, exact), (common, rough), opaque)
 
 
 class Fits:
     def __init__(self) -> None:
         self._known: dict[Hashable, Fit] = {}
+        self._sizes: Recent[Sizes | None] = Recent(_MOST_FITS)
+        self._too_large: Recent[bool] = Recent(_MOST_FITS)
         self._awaiting: dict[weakref.ref[Token], tuple[Call, int]] = {}  # unrecorded calls, until their backward
         self.calls: list[Call] = []  # of the step being recorded
         self.coming: Call | None = None  # announced, but no operator of it has been seen
@@ -93,14 +125,18 @@ class Fits:
 
     def learn(self, summary: Summary, fitted: bool) -> None:
         unsplit = Summary(summary.unsplit_bytes, summary.unsplit_bytes, 1.0, 0, [])
-        for key in (key for call in self.calls for key in call):
-            self._known.pop(key, None)
-            if fitted and not self.splits:
-                self._known[key] = Fit(unsplit, len(self.calls), self.plain)
+        for call in self.calls:
+            self._too_large[call.rough] = not fitted or self.splits
+            for key in call[:2]:
+                self._known.pop(key, None)
+                if fitted and not self.splits:
+                    self._known[key] = Fit(unsplit, len(self.calls), self.plain)
         self._known = dict(list(self._known.items())[-_MOST_FITS:])
 
     def find(self, call: Call, holds: Callable[[int], bool]) -> Fit | None:
-        for key, slack in zip(call, (1, _SLACK), strict=True):
+        if not (call.is_opaque or self.sizes_of(call)):
+            return None
+        for key, slack in ((call.exact, 1), (call.rough, _SLACK)):
             if (fit := self._known.get(key)) is not None:
                 nbytes, held = fit.summary.unsplit_bytes, self._held()
                 needed = max(nbytes, sum(size for _, size in held) + nbytes // fit.calls)
@@ -109,8 +145,20 @@ class Fits:
                 return fit if holds(slack * needed) else None
         return None
 
-    def forget(self) -> None:
-        self._known = {}
+    def may_fit(self, call: Call) -> bool:
+        return not self._too_large.get(call.rough)
+
+    def measured(self, call: Call, sizes: Sizes | None) -> None:
+        self._sizes[call.rough] = sizes
+        if sizes or self._sizes.get(call.exact):
+            self._sizes[call.exact] = sizes
+
+    def sizes_of(self, call: Call) -> Sizes | None:
+        return self._sizes.get(call.exact) or self._sizes.get(call.rough)
+
+    def forget(self, call: Call | None = None) -> None:
+        """That call, or all."""
+        self._known = {key: fit for key, fit in self._known.items() if call is not None and key not in call[:2]}
 
     def ran(self, call: Call, fit: Fit, ends: set[Any]) -> None:
         """Counts an unrecorded call until its backward begins, or its results are dropped."""

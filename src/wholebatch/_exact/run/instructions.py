@@ -15,6 +15,7 @@ from wholebatch._exact.run.microbatches import Microbatches
 from wholebatch._exact.run.sums import Sum, add_parts
 from wholebatch._exact.run.transfers import Transfers
 from wholebatch._exact.run.values import Binding
+from wholebatch._torch import flags
 
 
 class Slots:
@@ -26,6 +27,7 @@ class Slots:
         self.stored: dict[int, Microbatches] = {}
         self.spilled: dict[int, Microbatches] = {}
         self.fetched = 0  # bytes
+        self.flags: tuple[flags.Flags, ...] = ()  # the present ones, as a light operator and as a heavy one has them
 
 
 class Loop:
@@ -126,7 +128,11 @@ class Loop:
         if run.generator is not None:
             seed = hash((self._bindings[run.node].seed, self._region.among(run.call.batch).start))
             arguments[run.generator] = _generator(run.call.made[0].layout.device).manual_seed(seed)
-        returned = invoke(run, arguments)
+        if run.call.flags in self._slots.flags:
+            returned = invoke(run, arguments)
+        else:
+            with flags.applied(run.call.flags):
+                returned = invoke(run, arguments)
         returned = returned if isinstance(returned, tuple | list) else (returned,)
         if written:
             written.pop(None, None)

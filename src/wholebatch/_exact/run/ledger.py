@@ -72,7 +72,7 @@ def empty_cache() -> None:
 
 
 class _Saved(NamedTuple):
-    buffers: list[weakref.ref[Tensor]]
+    buffers: list[Tensor]
     numbers: Tensor
 
 
@@ -109,6 +109,7 @@ class Ledger:
         self.trains = self.looked_ahead = False
         self.whole: dict[tuple[str, str, str], int] = {}
         self.weights: set[int] = set()  # the parameters' numbers of elements
+        self.learners = 0  # parameters that need a gradient
         self._saved: list[_Saved] = []
 
     @property
@@ -123,7 +124,7 @@ class Ledger:
             parameters = [p for p in internals.members_of(modules, "_parameters") if not nn.parameter.is_lazy(p)]
             trained = [(p.numel(), p.itemsize) for p in parameters if p.requires_grad]
             self._reset(gradients := sum(numel * size for numel, size in trained))
-            self.weights = {numel for numel, _ in trained}
+            self.weights, self.learners = {numel for numel, _ in trained}, len(trained)
             self.device = next((p.device for p in parameters if not p.is_cpu), device)
             self.allowance.begin(self.device, gradients)
             # A step that adds to them needs a second set, which only a small one can find within the budget.
@@ -185,12 +186,11 @@ class Ledger:
             if type(x) is Tensor and x.layout is torch.strided and x.numel() <= _SMALL_BUFFER and not x.is_quantized:
                 groups.setdefault((x.dtype, x.device), []).append(x)
         with torch.no_grad():
-            self._saved = [_Saved(list(map(weakref.ref, xs)), internals.flatten_all(xs)) for xs in groups.values()]
+            self._saved = [_Saved(xs, internals.flatten_all(xs)) for xs in groups.values()]
 
     def restore_buffers(self) -> None:
-        for references, numbers in self._saved:
-            buffers = [buffer for reference in references if (buffer := reference()) is not None]
-            if len(buffers) == len(references) and sum(x.numel() for x in buffers) == len(numbers):
+        for buffers, numbers in self._saved:
+            if sum(x.numel() for x in buffers) == len(numbers):
                 for buffer, old in zip(buffers, numbers.split([x.numel() for x in buffers]), strict=True):
                     buffer.data.copy_(old.view(buffer.shape))
         self._saved = []

@@ -14,6 +14,7 @@ from wholebatch._exact.run.microbatches import Microbatches
 from wholebatch._exact.run.spill import Spill
 from wholebatch._exact.run.transfers import Transfers
 from wholebatch._exact.run.values import Binding, Value
+from wholebatch._torch import flags
 
 
 class Runner:
@@ -54,7 +55,7 @@ class Runner:
         program = self.program
         starts = self._transfers is None
         transfers = self._transfers or Transfers(program.plan, program.layouts, self.slots.spilled, self._spill)
-        self._transfers = transfers
+        self._transfers, self.slots.flags = transfers, (flags.read(False), flags.read())
         try:
             if starts:
                 self._start(transfers)

@@ -20,7 +20,7 @@ from wholebatch._exact.graph.recent import Recent
 from wholebatch._exact.lower.operands import is_part, read_view
 from wholebatch._exact.lower.program import Number, Program, Run
 from wholebatch._exact.plan.addresses import Block, growth
-from wholebatch._torch import allocator
+from wholebatch._torch import allocator, flags
 
 _MOST_CALLS = 10_000
 
@@ -75,7 +75,7 @@ def _measured(run: Run, device: torch.device) -> tuple[int, ...]:
     if call.made[0].layout.device != device or call.random or call.blank or "rnn" in call.name:
         return ()
     # Zeros are valid as an index, a label and a probability. If a call refuses them, its cost's guess stands.
-    with suppress(RuntimeError, ValueError, IndexError):
+    with suppress(RuntimeError, ValueError, IndexError), flags.applied(call.flags):
         arguments = _zeros_for(run)
         if call.name != "convolution_backward":
             return _passing(run, arguments, device)

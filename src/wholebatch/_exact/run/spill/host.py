@@ -20,6 +20,7 @@ from torch import Tensor
 from wholebatch._errors import WholebatchError
 from wholebatch._exact.run.spill.extents import Extents
 from wholebatch._exact.run.spill.lanes import Lane, lanes_of
+from wholebatch._torch import dispatch
 
 _ALIGNMENT = 16  # bytes, the widest dtype's
 _BLOCK_BITS = 48  # blocks are numbered this far apart, so that no range spans two
@@ -50,7 +51,7 @@ class Arena:
     def _grow(self, nbytes: int) -> None:
         size, number = 1 << (max(nbytes, _ALIGNMENT) - 1).bit_length(), max(self._blocks, default=0) + 1
         try:
-            with torch.inference_mode(False):
+            with dispatch.InferenceMode(False):
                 block = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self.out.is_asynchronous)
         except RuntimeError as error:
             raise WholebatchError(
