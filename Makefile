@@ -12,7 +12,7 @@ test: $(VENV)/.with-test
 	$(BIN)/python -m pytest $(ARGS)
 
 test-null: $(VENV)/.with-test
-	nullgpu/run $(BIN)/python -m pytest tests/null_gpu $(ARGS)
+	NULLGPU_DEVICES=2 nullgpu/run $(BIN)/python -m pytest tests/null_gpu $(ARGS)
 
 lint: $(VENV)/.with-test
 	$(BIN)/ruff check .

@@ -74,6 +74,11 @@ class Bare(nn.Module):
         return self.within(self.normalise, x)
 
 
+class Plain(Bare):
+    def forward(self, x):
+        return F.batch_norm(x, self.mean, self.variance, training=True).sin()
+
+
 def same_step(model, oracle, forward):
     for each in (forward, oracle):
         each(data().requires_grad_()).sum().backward()
@@ -104,6 +109,15 @@ def test_a_bare_call_under_checkpoints_updates_once(way, outer, inner):
 
 def directly(function, x):
     return function(x)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_compiled_bare_call_in_a_checkpoint_updates_once(reentrant):
+    torch.compiler.reset()
+    oracle = nn.Sequential(network(), Plain().double())
+    model = wb.convert(copy.deepcopy(oracle))
+    same_step(model, oracle, partial(checkpoint, torch.compile(model, backend="aot_eager"), use_reentrant=reentrant))
 
 
 def test_copies_of_a_converted_bare_call_are_converted_and_revert_undoes_it():

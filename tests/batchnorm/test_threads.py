@@ -45,11 +45,21 @@ def by_a_queue(function, x):
     return answers.get(timeout=30)
 
 
+def by_a_simple_queue(function, x):
+    answers = queue.SimpleQueue()
+    threading.Thread(target=lambda: answers.put(function(x))).start()
+    return answers.get(timeout=30)
+
+
+def by_two_executors(function, x):
+    return by_an_executor(lambda x: by_an_executor(function, x), x)
+
+
 def by_asyncio(function, x):
     return asyncio.run(asyncio.to_thread(function, x))
 
 
-each_way = pytest.mark.parametrize("hand", [by_an_executor, by_map, by_shutdown, by_a_thread, by_a_queue, by_asyncio])
+each_way = pytest.mark.parametrize("hand", [function for name, function in [*globals().items()] if name[:3] == "by_"])
 
 
 def encoder():

@@ -269,3 +269,25 @@ def test_another_threads_model_is_left_alone_while_a_block_is_open():
         return kinds
 
     agree(partial(whole_run, microbatch=None), Small(), loop, split=False)
+
+
+@each_form
+def test_a_weight_that_has_an_alias(form):
+    def rest(s, h):
+        h = s.z(h.tanh())
+        s.alias += 0.1
+        return s.z(h.tanh())
+
+    def loop(model, call):
+        model.alias = np.from_dlpack(model.z.bias.detach())
+        y = call(data())
+        model.z.bias.data.mul_(2)
+        y.sin().sum().backward()
+        return y, torch.tensor(model.alias)
+
+    agree(form, Small(rest), loop)
+
+
+@each_form
+def test_inside_a_transform(form):
+    agree(form, Small().eval(), lambda model, call: torch.func.grad(lambda x: call(x).sin().sum())(data()))

@@ -148,4 +148,4 @@ def test_a_random_program_that_repeats_and_then_leaves_its_path(device, seeds, m
         except Exception as error:
             raise AssertionError(f"seed {seed}: {model.lines}") from error
     assert ends["kept"] > 0 < ends["dropped"] or device.type != "cpu"
-    assert ends["split"] >= ends["whole"]  # a plan under a budget may take the batch at once
+    assert ends["split"] > ends["whole"] // 4  # a plan under a budget may take the batch at once

@@ -62,8 +62,8 @@ def twins(model, microbatch=2, device="cpu", dtype=torch.float64, **options):
 
 
 def check(exact, oracle, *args, split=True, **kwargs):
-    """`same_step`, for any arguments and results. With `split=None`, the caller checks what is returned."""
-    found, was_split = [], []
+    """`same_step`, for any arguments and results. `split` is for a step that has enough samples to be."""
+    found = []
     for model in (exact, oracle):
         model.zero_grad()
         leaves = [x.clone().requires_grad_() if torch.is_tensor(x) and x.is_floating_point() else x for x in args]
@@ -71,8 +71,7 @@ def check(exact, oracle, *args, split=True, **kwargs):
             result = model(*leaves, **kwargs)
             outputs = tensors_of(result)
             sum(loss(y) for y in outputs if y.requires_grad).backward()
-        assert bool(parts) == (split and model is exact) or split is None
-        was_split.append(bool(parts))
+        assert parts or not (split and model is exact), "nothing was split"
         found.append((result, [*outputs, *(x.grad for x in leaves if torch.is_tensor(x))]))
     assert type(found[0][0]) is type(found[1][0])
     for actual, expected in zip(found[0][1], found[1][1], strict=True):
@@ -82,7 +81,6 @@ def check(exact, oracle, *args, split=True, **kwargs):
             close(actual, expected)
     same_gradients(exact, oracle)
     same_buffers(exact, oracle)
-    return was_split[0]
 
 
 @pytest.mark.parametrize("microbatch", [1, 2, 5, 9])

@@ -13,7 +13,8 @@ import wholebatch as wb
 from support.memory import metered
 from support.networks import Chain, images
 from support.oracle import operators
-from support.twins import FORMS, Small, agree, data
+from support.twins import FORMS, Kernels, Small, agree, data
+from wholebatch._torch import dispatch
 
 each_form = pytest.mark.parametrize("form", [functools.partial(form, microbatch=None) for form in FORMS])
 BUDGET = 12 * 2**20
@@ -154,3 +155,32 @@ def test_looking_after_the_buffers_costs_the_same_at_any_depth(device):
             return (operators(lambda: model(x)) - stock).total()
 
     assert added(2) == added(12) <= 20
+
+
+@pytest.mark.filterwarnings("ignore")
+@each_form
+def test_one_compiled_layer_does_not_hide_the_rest(form):
+    def loop(model, call):
+        for _ in range(4):
+            call(x).square().sum().backward()
+        assert wb.explain(model).peak_bytes <= BUDGET < wb.explain(model).unsplit_bytes
+
+    torch.compiler.reset()
+    model, x = Growing(1).double(), images(size=10).double()
+    model.first[0].compile(backend="eager")
+    model.sizes = [2, 2, 2, 24]
+    form(model, loop, memory=BUDGET)
+
+
+def test_growing_inside_a_mode_that_the_model_enters():
+    class Watched(Growing):
+        def forward(self, x):
+            with Kernels():
+                return super().forward(x)
+
+    model, x = wb.Exact(Watched(1).double(), memory=BUDGET), images(size=10).double()
+    model.sizes = [2, 2, 24]
+    for _ in range(3):
+        model(x).square().sum().backward()
+    assert wb.explain(model).peak_bytes <= BUDGET < wb.explain(model).unsplit_bytes
+    assert not dispatch.modes()

@@ -13,6 +13,8 @@ from wholebatch._exact.plan import addresses
 from wholebatch._exact.record import cursor
 from wholebatch._torch import allocator
 
+pytestmark = pytest.mark.null_gpu
+
 GIB = 2**30
 
 

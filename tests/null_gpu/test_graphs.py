@@ -1,4 +1,4 @@
-"""CUDA graphs that users capture, and models on two devices, in PyTorch's real CUDA host code."""
+"""CUDA graphs that users capture, and models on two devices or streams, in PyTorch's real CUDA host code."""
 
 import contextlib
 import weakref
@@ -9,6 +9,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import wholebatch as wb
+from support.networks import Chain
+from support.twins import FORMS
 from wholebatch._torch.cuda import address_of
 
 pytestmark = pytest.mark.null_gpu
@@ -68,3 +70,28 @@ def test_what_a_graph_writes_is_really_copied_and_never_moved(preallocated):
     assert len(read) == 4
     assert not any(start <= address < start + features.nbytes for address in read)
     assert (address_of(features), address_of(model.weight)) == (start, weight)
+
+
+class Halves(nn.Module):
+    def __init__(self, device, stream):
+        super().__init__()
+        self.body, self.head = Chain(2, pool=False).cuda(), Chain(2, 8).to(device)
+        self.device, self.stream = device, stream
+
+    def forward(self, x):
+        h = self.body(x).to(self.device)
+        with torch.cuda.stream(self.stream):
+            return self.head(h)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("settings", [{}, {"microbatch": None}, {"microbatch": None, "memory": 0.5}], ids=str)
+@pytest.mark.parametrize("across", ["streams", "devices"])
+def test_gradients_pass_from_one_stream_or_device_to_another(form, settings, across):
+    def loop(model, call):
+        for _ in range(3):
+            call(torch.empty(32, 1, 64, 64, device="cuda")).square().mean().backward()
+
+    model = Halves("cuda:0", torch.cuda.Stream()) if across == "streams" else Halves("cuda:1", None)
+    form(model, loop, **settings)
+    assert all(p.grad.device == p.device for p in model.parameters())

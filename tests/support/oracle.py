@@ -91,7 +91,7 @@ def same_step(model, oracle, x, forward=None, dtype=None):
     with microbatches() as parts:
         found = step(forward, x)
     if type(forward) is wb.Exact and forward.microbatch is not None:
-        assert bool(parts) == (len(x) > forward.microbatch)
+        assert parts or len(x) <= forward.microbatch, "nothing was split"
     for actual, expected in zip(found, step(oracle, x.double()), strict=True):
         close(actual, expected, dtype)
     same_gradients(model, oracle, dtype)

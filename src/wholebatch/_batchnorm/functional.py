@@ -117,6 +117,8 @@ def watched(forward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(forward)
     def converted(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
+            if not internals.is_exporting():
+                undo.in_compiled_recomputations(list(self.buffers(recurse=False)), undo.TOKEN)
             return forward(self, *args, **kwargs)
         try:
             _enter(self)

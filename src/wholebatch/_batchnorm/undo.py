@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
+import torch
 from torch import Tensor, nn
 
+from wholebatch._batchnorm import operators
 from wholebatch._torch import dispatch, internals, regions
 
 
@@ -37,3 +39,14 @@ def _saved(module: nn.Module | None, statistics: list[Tensor]) -> Callable[[], N
                 tensor.data.copy_(copy)
 
     return restore
+
+
+def _from_compiled_code(buffers: list[Tensor], token: Tensor) -> None:
+    in_recomputations(None, buffers)
+
+
+in_compiled_recomputations = operators.define(
+    "undo(Tensor[] buffers, Tensor(a!) token) -> ()", _from_compiled_code, lambda *args: None
+)
+with dispatch.InferenceMode(False):
+    TOKEN = torch.zeros(1, device="cpu")  # an operator that writes to nothing would be compiled away

@@ -61,6 +61,7 @@ class Block:
         self._model, self._options, self._gated = model, options, gated and may_fit(options)
         self._gates: gates.Gates | None = None
         self._recorder: Recorder | None = None
+        self._highest: int | None = None  # among the dispatch modes
         self._joined, self.ledger = False, ledger.ledger_of(model)
 
     @internals.uncompiled
@@ -80,7 +81,7 @@ class Block:
         self._recorder = recorder
         if not self._joined:
             patches.inference_guards.hold(self)
-            dispatch.push(recorder)
+            dispatch.push(recorder, self._highest)
             self._gates = gates.Gates(recorder) if self._gated else None
         else:
             recorder.scope.ledger.fits.plain = False  # or the inner block would not find the outer one

@@ -269,6 +269,7 @@ class _LateBlock(Block):
     @dispatch.never_compiled
     def __init__(self, model: nn.Module, options: Options) -> None:
         super().__init__(model, options, gated=False)
+        self._highest = dispatch.depth()  # beneath any that the model enters
 
     def resume(self) -> Recorder:
         self.__enter__()

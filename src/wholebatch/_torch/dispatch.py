@@ -186,6 +186,18 @@ def run(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], *, seen
     return function(*args, **kwargs)
 
 
+def run_traced(prepare: Callable[[], None], function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """The tracer records a few operators, such as a convolution, by their parts. A mode would hide those."""
+    with _C._SetExcludeDispatchKeyGuard(_C._parse_dispatch_key("Tracer"), False):
+        state = _C._get_tracing_state()
+        try:
+            _C._set_tracing_state(None)
+            prepare()
+        finally:
+            _C._set_tracing_state(state)
+        return run(function, args, kwargs)
+
+
 _TRANSFORMS = ("FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "FuncTorchVmapMode")
 _UNSEEN = functools.reduce(lambda keys, name: keys.add(getattr(_Key, name)), _TRANSFORMS, ABOVE_KERNELS)
 

@@ -84,6 +84,9 @@ def is_transforming() -> bool:
     return bool(_are_functorch_transforms_active()) or torch.autograd.forward_ad._current_level >= 0
 
 
+is_wrapping: Callable[[], bool] = _are_functorch_transforms_active
+
+
 def is_vmapped(tensor: Tensor) -> bool:
     """Whether `vmap` has made it stand for many, beneath whatever other transforms."""
     while is_functorch_wrapped_tensor(tensor) and not is_batchedtensor(tensor):

@@ -29,8 +29,11 @@ def description(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
     return {"size": shape, "stride": strides, "dtype": dtype, "storage_offset": 0, "cuda": device.type == "cuda"}
 
 
-def hollow(described: Any, device: torch.device, nbytes: int, message: str) -> tuple[Tensor, Any]:
-    """An ordinary tensor, and its storage, which has no memory. Code that asks for its address raises `message`."""
+def hollow(described: Any, device: torch.device, nbytes: int, message: str | None) -> tuple[Tensor, Any]:
+    """An ordinary tensor, and its storage, which has no memory. Code that asks for its address raises `message`.
+
+    With None, it is only kernels that do.
+    """
     storage = _C._construct_storage_from_data_pointer(0, device, nbytes)
     if described["cuda"]:  # in a third of the time
         tensor = _C._construct_CUDA_Tensor_From_Storage_And_Metadata(described, storage)
@@ -38,7 +41,7 @@ def hollow(described: Any, device: torch.device, nbytes: int, message: str) -> t
         tensor = torch.empty(0, dtype=described["dtype"], device=device)
         tensor.set_(storage, 0, described["size"], described["stride"])
     # The profiler notes each tensor's address, and would lose its place at an error.
-    if _refuse_every_read is None or _is_profiling():
+    if message is None or _refuse_every_read is None or _is_profiling():
         _C._set_throw_on_mutable_data_ptr(tensor)
     else:
         _refuse_every_read(storage._cdata, message)
@@ -64,8 +67,11 @@ def tensors_on(storage: Any) -> int:
 def has_other_holders(tensor: Tensor, saved: bool) -> bool:
     """Whether C++ holds it, other than as a saved tensor, or another view of its memory exists."""
     base, count = base_of(tensor), _C.TensorBase._use_count
-    is_view = base is not tensor
-    return count(tensor) > 1 + saved or (is_view and count(base) > 2) or tensors_on(storage_of(base)) > 1 + is_view
+    return count(tensor) > 1 + saved or (base is not tensor and count(base) > 2) or has_other_views(tensor)
+
+
+def has_other_views(tensor: Tensor) -> bool:
+    return tensors_on(storage_of(tensor)) > 1 + (tensor._base is not None)
 
 
 def alive(reference: weakref.ref[Any]) -> Any:

@@ -59,6 +59,7 @@ def defer(
         return NotImplemented
     layout = call.made[0].layout
     aside = layout.described["cuda"] and pending.streams.note(layout.device)
+    scope.crosses_streams |= aside or (layout.described["cuda"] and layout.device != scope.ledger.device)
     inputs, learns, parameter = [], 0, 0
     for index, read in zip(reads, call.reads, strict=True):
         if marks[index] is not None:

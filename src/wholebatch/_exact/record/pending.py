@@ -21,7 +21,7 @@ from wholebatch._exact.run import ahead
 from wholebatch._exact.run.compute import compute
 from wholebatch._exact.run.planning import Moment
 from wholebatch._exact.run.values import Binding, Value, spread_loss
-from wholebatch._torch import dispatch, nodes, storage
+from wholebatch._torch import dispatch, internals, nodes, storage
 
 _UNASKED = object()
 
@@ -56,7 +56,9 @@ class Pending:
 
     def stand_in(self, value: Value, scope: Scope, backward: bool) -> Tensor:
         layout, ledger = value.layout, scope.ledger
-        tensor, hollow = storage.hollow(layout.described, layout.device, layout.nbytes, HOLLOW)
+        # Autograd shows the allocator the address of each gradient that passes from one stream to another.
+        message = None if backward and scope.crosses_streams else HOLLOW
+        tensor, hollow = storage.hollow(layout.described, layout.device, layout.nbytes, message)
         buffer = Buffer(self, scope, value, backward, tensor, hollow)
         self.deferring = self.used = True
         gradient = backward and not layout.batch and layout.numel in ledger.weights
@@ -98,7 +100,7 @@ class Pending:
 
     def settle(self, *, gradients: bool = False, leaving: Collection[Any] = ()) -> None:
         """Makes real whatever Python holds, and with `gradients` all that backward has made. The rest can wait."""
-        self._run(self._settle, gradients, leaving)
+        self._run(self._settle, gradients, leaving, internals.is_wrapping())
 
     def _launch(self) -> None:
         with self.scope.ledger.lock:
@@ -173,8 +175,9 @@ class Pending:
             ]
         return [buffer for scope in self.scopes for reference in scope.buffers if (buffer := reference())]
 
-    def _settle(self, gradients: bool, leaving: Collection[Any]) -> None:
-        wanted = [x for x in self._live() if x not in leaving and ((gradients and x.backward) or x.is_reachable())]
+    def _settle(self, gradients: bool, leaving: Collection[Any], wrapped: bool) -> None:
+        live = [x for x in self._live() if x not in leaving]  # what `torch.func` has wrapped seems to be out of reach
+        wanted = [x for x in live if (gradients and x.backward) or wrapped or x.is_reachable()]
         if not gradients and self.scope.options.budget is not None:  # the plan must know what room the copies take
             self._own()
         self._realise(wanted, True, ends=True)

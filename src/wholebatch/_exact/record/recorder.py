@@ -103,8 +103,8 @@ class Recorder(Recording):
         in_backward = nodes.task() != self.task
         if in_backward:
             self._join_backward(bool(marks))
-        if dispatch.is_tracing() and not (marks or operator.written):  # it would trace the sizes that we look at
-            return dispatch.run(func, args, kwargs)
+        if dispatch.is_tracing() and not operator.written:  # it would trace the sizes that we look at
+            return dispatch.run_traced(partial(self.pending.read, tensors), func, args, kwargs)
         if operator.is_view:
             return self._view(operator, args, kwargs, marks)
         if not (in_backward or (self.scope.ledger.is_open and self.scope.ledger.trains)):

@@ -64,6 +64,7 @@ class Scope:
         self.buffers: list[weakref.ref[Any]] = []  # behind the stand-ins
         self.draws: dict[Any, Any] = {}  # how each state of a generator was drawn from
         self.synchronised = False
+        self.crosses_streams = False  # or devices
         self._members: dict[int, tuple[weakref.ref[nn.Module], bool]] = {}  # whether each is the model's
         self._first, self._calls = 0, 0
 

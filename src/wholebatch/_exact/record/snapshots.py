@@ -22,6 +22,9 @@ from wholebatch._exact.run import room
 from wholebatch._exact.run.ledger import Ledger
 from wholebatch._torch import cuda, dispatch, storage
 
+# Another view of a weight is nearly always a `state_dict`'s, and no export. Only a small one is worth copying for that.
+_SMALL = 2**16  # bytes
+
 
 def _may_change_unseen(tensor: Tensor) -> bool:
     """NumPy can write to host memory, BatchNorm's kernels to running statistics, and FSDP to its weights' storages."""
@@ -69,7 +72,10 @@ class Snapshots:
         ledger.adopt(tensor)
         given = not (backward or tensor.requires_grad or ledger.is_counted(tensor) or _is_a_weight(tensor))
         exposed = tensor.is_cuda and cuda.live_graphs() and not ledger.is_counted(tensor)
-        doubtful = given and not storage.is_lazy_copy(tensor)  # exporting it would have ended that
+        fresh = not storage.is_lazy_copy(tensor)  # exporting it would have ended that
+        doubtful = given and fresh
+        if fresh and not (backward or given) and tensor.nbytes <= _SMALL and _is_a_weight(tensor):
+            exposed = exposed or storage.has_other_views(tensor)
         if lazily and not exposed and (copy := storage.lazy_copy(tensor)) is not None:
             ledger.count_shared(tensor, copy)
             if doubtful:

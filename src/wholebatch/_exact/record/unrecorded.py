@@ -53,7 +53,7 @@ class Watch(dispatch.FunctionMode):
         self.total += nbytes
         if nbytes > self.largest:
             self.largest = nbytes
-        if self.total > self.most.total or nbytes > self.most.largest:
+        if (self.total > self.most.total or nbytes > self.most.largest) and not internals.is_transforming():
             outgrown, self.most = self.outgrown, fits.Sizes(math.inf, math.inf)
             assert outgrown is not None
             outgrown(first)

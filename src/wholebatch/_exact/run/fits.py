@@ -52,10 +52,12 @@ def _settings(item: Any, fractions: bool) -> Hashable:
     return len(item) if isinstance(item, list | tuple) else id(type(item))
 
 
-def _is_opaque(module: nn.Module) -> bool:
-    """A function mode would have it compiled again, or turn it from attention's fast path, which pads otherwise."""
-    if isinstance(module, nn.MultiheadAttention):
-        return not module.training
+def _has_a_fast_path(module: nn.Module) -> bool:
+    """A function mode would turn the encoder from it, and the slow one gives other values where there is padding."""
+    return isinstance(module, nn.TransformerEncoder) and not module.training and module.use_nested_tensor
+
+
+def _is_compiled(module: nn.Module) -> bool:
     return patches.is_compiled(module) or isinstance(module, torch.jit.ScriptModule)
 
 
@@ -73,7 +75,8 @@ def describe(module: nn.Module, method: Hashable, args: Any, kwargs: dict[str, A
     tensors = tensors_of((args, kwargs))
     sizes = [(x.numel() if x.is_nested else x.shape, x.dtype, x.device, x.requires_grad) for x in tensors]
     parts = internals.modules_of([module])
-    opaque = compiled or any(map(_is_opaque, parts))
+    opaque = compiled or _is_compiled(module) or any(map(_has_a_fast_path, parts))
+    unseen = opaque or any(map(_is_compiled, parts))
     common = (
         id(module),
         method,
@@ -82,7 +85,7 @@ def describe(module: nn.Module, method: Hashable, args: Any, kwargs: dict[str, A
             torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda", "xpu", "mps")
         ),
         (internals.has_saved_tensor_hooks(), internals.is_inside_autograd_function()),
-        tuple(map(_state, parts)) if opaque else tuple([part.training for part in parts]),
+        tuple(map(_state, parts)) if unseen else tuple([part.training for part in parts]),
         tuple([(p.requires_grad, p.dtype, p.is_cpu) for p in internals.members_of(parts, "_parameters")]),
     )
     # Small tensors can be the whole input, as token ids are.
@@ -92,7 +95,7 @@ def describe(module: nn.Module, method: Hashable, args: Any, kwargs: dict[str, A
     total = sum(x.numel() for x, is_small in zip(tensors, small, strict=True) if is_small)
     # A fraction may change at every step, as a schedule's does. If it enlarges the call, that is seen as it runs.
     given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-    exact, rough = (_settings(given, True), *sizes), (_settings(given, opaque), large, total.bit_length())
+    exact, rough = (_settings(given, True), *sizes), (_settings(given, unseen), large, total.bit_length())
     return Call((common, exact), (common, rough), opaque)
 
 

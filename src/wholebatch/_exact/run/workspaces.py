@@ -79,7 +79,7 @@ def _measured(run: Run, device: torch.device) -> tuple[int, ...]:
         arguments = _zeros_for(run)
         if call.name != "convolution_backward":
             return _passing(run, arguments, device)
-        masks = [[i == k for k in range(3)] for i in range(2) if arguments[-1][i]]  # each has a workspace in turn
+        masks = [[i == k for k in range(3)] for i in range(3) if arguments[-1][i]]  # each has a workspace in turn
         return max((_passing(run, [*arguments[:-1], mask], device) for mask in masks), key=sum, default=())
     return ()
 
