@@ -168,3 +168,15 @@ def test_emptying_pytorchs_cache_gives_everything_back(backward):
         step()
     torch.cuda.empty_cache()  # with no collection first: a cycle must not hold the device's memory
     assert torch.cuda.memory_reserved() <= before
+
+
+@pytest.mark.parametrize("budget", [600 * MIB, 1050 * MIB])
+def test_a_budget_covers_the_sums_for_biases_in_channels_last(budget):
+    layers = [torch.nn.Conv2d(128 if i else 3, 128, 3, padding=1) for i in range(8)]
+    model = torch.nn.Sequential(*(x for conv in layers for x in (conv, torch.nn.BatchNorm2d(128), torch.nn.ReLU())))
+    model.to("cuda", torch.bfloat16, memory_format=torch.channels_last)
+    x = torch.empty(32, 3, 128, 128, device="cuda", dtype=torch.bfloat16, memory_format=torch.channels_last)
+    peaks = Peaks(model)
+    with wb.exact(model, memory=budget):
+        model(x).float().square().mean().backward()
+    assert peaks.reserved / budget <= SLACK

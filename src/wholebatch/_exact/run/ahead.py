@@ -136,16 +136,15 @@ class HeadStart:
             return False
         return all(map(is_, map(work.values.__getitem__, self._slots), self._slots.values()))
 
-    def drop(self) -> bool:
-        """Returns whether that has cost any value that was stored before."""
+    def drop(self) -> None:
+        """That costs the stored values which its sweeps have used up."""
         runner, slots = self._runner, self._slots
         self._guess, self._runner, self._bindings, self._slots, self._places = None, None, [], {}, []
         if runner is None:
-            return False
+            return
         done: list[Code] = [*runner.program.sweeps[: runner.done + 1]]
         freed = runner.program.plan.frees.union(*(code.sweep.frees for code in done))
-        self._ledger.evict(spent := [slots[slot] for slot in freed if slot in slots and slots[slot].stored])
-        return bool(spent)
+        self._ledger.evict([slots[slot] for slot in freed if slot in slots and slots[slot].stored])
 
     def resume(self, work: Work, program: Program) -> Runner | None:
         """The runner that has begun the program, if one has. Work that begins like this will guess the same."""

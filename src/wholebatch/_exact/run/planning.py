@@ -68,7 +68,9 @@ class Planner:
                 continue
             program = self._lowered(work, plan)
             running = ledger.head_start is not None and ledger.head_start.is_running(work, program)
-            if not running and ledger.head_start is not None and ledger.head_start.drop():
+            if not running and ledger.head_start is not None:
+                ledger.head_start.drop()
+            if work.has_lost_any():  # a head start had used it up, and was dropped here or to make room
                 return self.program(due, wanted)
             if running or self._is_secured(work, program, limit):
                 if self._gaps:

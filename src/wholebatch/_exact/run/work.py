@@ -38,6 +38,11 @@ class Work:
         )
         self.graph, self.held = _graph(nodes, self._slots(set(wanted), options, ledger), joins)
 
+    def has_lost_any(self) -> bool:
+        """Of the values that the graph takes to be on the device."""
+        pairs = zip(self.graph.slots, self.values, strict=False) if self.held else ()
+        return any(slot.held and value.stored is None for slot, value in pairs)
+
     def _nodes(self) -> tuple[Any, ...]:
         """In plain tuples, and in plain loops: this is all that a repeated step spends on its graph."""
         numbers, nodes = self.numbers, []

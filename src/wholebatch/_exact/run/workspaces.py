@@ -23,6 +23,7 @@ from wholebatch._exact.plan.addresses import Block, growth
 from wholebatch._torch import allocator, flags
 
 _MOST_CALLS = 10_000
+_MOST_STAGED = 192 * 2**20  # bytes. It grows with the number of multiprocessors, and is 132 MiB for 128
 
 
 class Workspaces:
@@ -33,7 +34,10 @@ class Workspaces:
     def of(self, run: Run) -> tuple[int, ...]:
         """The bytes of each block that it allocates and frees again."""
         known = self._known.get(_key(run))
-        return known if known is not None else (self.largest,) * bool(run.call.cost.flops)
+        if known is not None:
+            return known
+        guess = max(self.largest * bool(run.call.cost.flops), _staging(run))
+        return (guess,) if guess else ()
 
     def measure(self, program: Program, device: torch.device) -> bool:
         """Tries each new call that there is room to try. Returns whether that has changed anything."""
@@ -44,7 +48,7 @@ class Workspaces:
         before = allocator.state(device), list(map(self.of, new))
         for run in new:
             sizes = [_nbytes(_view(run, read)) for read in run.call.reads] + [_nbytes(x.view) for x in run.results]
-            sizes.append(self.largest if run.call.cost.flops else max(sizes, default=0))
+            sizes.append(max(self.largest if run.call.cost.flops else max(sizes, default=0), _staging(run)))
             if not growth(enumerate(sizes), free, {})[0]:
                 self._known[_key(run)] = _measured(run, device)
         libraries = (self._known.get(key) for key, run in runs.items() if run.call.cost.flops)
@@ -54,6 +58,16 @@ class Workspaces:
 
 def _key(run: Run) -> Hashable:
     return run.call, run.samples, len(run.sums)
+
+
+def _staging(run: Run) -> int:
+    """The most that PyTorch's sum over the positions of a channels-last tensor has been seen to take, with a margin."""
+    call = run.call
+    for_a_bias = call.name == "convolution_backward" and run.sums and call.arguments["output_mask"][2]
+    if not (for_a_bias or call.name in ("sum", "mean")) or not run.samples:
+        return 0
+    view = _view(run, call.reads[0])
+    return min(4 * _nbytes(view), _MOST_STAGED) if len(view.shape) > 2 and view.strides[1] == 1 else 0
 
 
 def _nbytes(view: View) -> int:
