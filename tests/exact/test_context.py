@@ -197,11 +197,13 @@ def test_an_alias_stays_shared_when_pytorch_writes_to_the_batch(form):
     agree(form, Small(), loop)
 
 
-def test_a_batch_that_has_no_alias_is_not_copied():
-    model, x = Chain(2).requires_grad_(False), images().expand(-1, 1, -1, -1).clone()
+@pytest.mark.parametrize("learns", [False, True])
+@pytest.mark.parametrize("make", [lambda: Chain(2), lambda: nn.Linear(32, 4)], ids=["convolution", "linear"])
+def test_a_batch_that_has_no_alias_is_not_copied(make, learns):
+    model, x = make().requires_grad_(learns), images().clone()
     with wb.exact(model, 2):
         y = model(x)
-        assert torch._C._is_cow_tensor(x)
+        assert not wb.explain(model).peak_bytes
     assert y.isfinite().all()
 
 

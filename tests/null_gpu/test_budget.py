@@ -4,6 +4,7 @@ import gc
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import nullgpu
 import wholebatch as wb
@@ -180,3 +181,14 @@ def test_a_budget_covers_the_sums_for_biases_in_channels_last(budget):
     with wb.exact(model, memory=budget):
         model(x).float().square().mean().backward()
     assert peaks.reserved / budget <= SLACK
+
+
+@pytest.mark.parametrize("backend", [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION], ids=str)
+def test_a_budget_holds_for_fused_attention(backend):
+    layer = torch.nn.TransformerEncoderLayer(256, 4, 512, 0.0, batch_first=True)
+    model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.TransformerEncoder(layer, 6))
+    model.to("cuda", torch.bfloat16)
+    x, peaks = torch.empty(64, 512, 256, device="cuda", dtype=torch.bfloat16), Peaks(model)
+    with sdpa_kernel(backend), wb.exact(model, memory=400 * MIB):
+        model(x).float().square().mean().backward()
+    assert peaks.reserved <= SLACK * 400 * MIB < wb.explain(model).unsplit_bytes / 2

@@ -75,6 +75,7 @@ class Call:
     arguments: Mapping[str, Any]  # with None in place of each tensor and each of `numbers`
     defaults: Mapping[str, Any]
     numbers: tuple[str, ...]  # arguments that may differ at every step, such as a slope or a rate
+    examples: tuple[Any, ...]  # values that those have had, for a trial
     changes: tuple[tuple[Position, Any], ...]  # to the arguments, for a micro-batch
     flags: tuple[Any, ...]  # the switches that it was called under, such as TF32
     batch: int  # 0 if it runs whole, once its inputs exist

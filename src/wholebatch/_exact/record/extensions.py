@@ -56,7 +56,7 @@ def _recorder() -> Any:
 
 @dispatch.never_compiled
 def watch(frame: FrameType, event: str, function: Any) -> None:
-    if unchecked and frame.f_code.co_name != "__torch_dispatch__":  # the first chance since an operator returned
+    if unchecked and dispatch.is_recording():  # the recorder is off the stack until its operator has returned
         check_for_aliases()
     if function is None or event == "return":
         return

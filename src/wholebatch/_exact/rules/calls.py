@@ -161,6 +161,7 @@ def _assemble(request: Request, step: rules.Step, shaped: list[Tensor], is_tuple
         arguments=kept,
         defaults=operator.defaults,
         numbers=numbers,
+        examples=tuple(x if isinstance(x := request.arguments[key], int | float) else 1 for key in numbers),
         changes=tuple(step.changes.items()),
         flags=flags.read(operator.has_flags),
         batch=step.batch,

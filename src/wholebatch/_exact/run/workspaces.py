@@ -102,8 +102,9 @@ def _zeros_for(run: Run) -> list[Any]:
     arguments = list(run.arguments)
     read_places = iter(place for place, operand in run.operands if type(operand) is not Number)
     written_places = iter(overwrite.place for overwrite in run.overwrites)
-    for place in (place for place, operand in run.operands if type(operand) is Number):
-        arguments[place] = 1
+    for place, operand in run.operands:
+        if type(operand) is Number:
+            arguments[place] = run.call.examples[operand.which]
     for read in run.call.reads:
         view = _view(run, read)
         tensor = torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=read.device)
