@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from gpu_cases import DIVISORS, PUBLISHED, ROWS, VARIED
+from gpu_cases import BY_HAND, DIVISORS, PUBLISHED, ROWS, VARIED
 from page import publish
 from timing import table
 
@@ -24,6 +24,7 @@ PARTS = {  # and the rows of each
     "first": ["resnet50"],
     "varied": list(VARIED),
     "checkpointed": list(ROWS),
+    "by_hand": list(BY_HAND),
     "published": ["timm"],
     "compiled": list(ROWS),
     "compiled_fits": list(ROWS),
@@ -106,6 +107,23 @@ def varied(results):
     return table(["ResNet-50, 64, in 1/4", "host time over a steady step's", "steps", "host memory gained, MiB"], rows)
 
 
+def by_hand(results):
+    def cells(found):
+        def beside_stock(name):
+            if (figures := found.get(name)) is None or "refused" in figures:
+                return "" if figures is None else "refused"
+            return f"{figures['step_ms'] / found['stock']['step_ms']:.2f} in {figures['reserved_mib'] / 1024:.1f} GiB"
+
+        return [
+            f"{found['stock']['step_ms']:,.0f} ms in {found['stock']['reserved_mib'] / 1024:.1f} GiB",
+            *map(beside_stock, ways),
+        ]
+
+    ways = ["checkpointing", "exact in checkpointing", "accumulation", "exact in accumulation", "exact in a tenth"]
+    header = ["step", "stock", "checkpointing", "`exact` in that", "accumulation", "`exact` in that", "`exact` in 1/10"]
+    return table(header, [[title, *cells(results["by_hand"][key])] for key, title in BY_HAND.items()])
+
+
 def published(results):
     def cells(name, kind):
         read, projected = getattr(PUBLISHED[name], kind), results["published"]["timm"][name][kind]
@@ -119,6 +137,8 @@ def published(results):
 def write():
     results, host = kept(), torch.device("cpu")
     publish("benchmarks.md", "gpu", "\n\n".join(part(results) for part in (summary, budgets, resnet, varied)), host)
+    if BY_HAND.keys() <= results.get("by_hand", {}).keys():
+        publish("benchmarks.md", "gpu_by_hand", by_hand(results), host)
     if "published" in results:
         publish("benchmarks.md", "gpu_published", published(results), host)
 
@@ -133,7 +153,7 @@ def update(parts=tuple(part for part in PARTS if part not in SLOW), rows=None):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
-    parser.add_argument("--rows", nargs="+", choices=[*ROWS, *VARIED])
+    parser.add_argument("--rows", nargs="+", choices=[*ROWS, *VARIED, *BY_HAND])
     parser.add_argument("--no-write", action="store_true", help="keep the results, and leave the manual as it is")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):

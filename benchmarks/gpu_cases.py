@@ -25,6 +25,14 @@ ROWS = {
 }
 
 
+BY_HAND = {
+    "llama": "Llama, 16 sequences of 2,048",
+    "llama-long": "Llama, 1 of 16,384",
+    "gpt2": "GPT-2 with dropout, 32 of 1,024",
+    "segresnet": "SegResNet, 1 at 160³",
+}
+
+
 class Varied(NamedTuple):
     title: str
     shapes: list[tuple[int, int]]  # the samples and image size of each step, in turn

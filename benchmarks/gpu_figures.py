@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import wholebatch as wb
 from gpu_cases import DIVISORS, PUBLISHED, ROWS, VARIED
+from gpu_language import by_hand
 from nullgpu.measure import MIB, Peaks, measured
 from nullgpu.training import Training
 
@@ -162,5 +163,8 @@ def published(_):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (exact, checkpointed, compiled, compiled_fits, first, varied, published)}
+    parts = {
+        part.__name__: part
+        for part in (exact, checkpointed, compiled, compiled_fits, first, varied, published, by_hand)
+    }
     print(json.dumps(parts[sys.argv[1]](sys.argv[2])))

@@ -1,7 +1,7 @@
 """Holds every rule against stock, with gradients, over PyTorch's operator database. It runs in a process of its own,
 since importing that database changes PyTorch's settings.
 
-    python tests/exact/sweep.py [--device cuda] [--dtype bfloat16] [--samples 1000] [--only NAME]
+    python tests/exact/sweep.py [--device cuda] [--dtype bfloat16] [--samples 1000] [--only NAME] [--one-sample]
 
 Each argument is split along each of its axes in turn. The database's sizes mostly coincide, so a rule that takes the
 wrong axis for the batch gets no help from the shapes.
@@ -30,6 +30,7 @@ from wholebatch._exact.run import instructions
 SKIPPED = ("empty", "new_empty", "as_strided", "resize", "jiterator", "sparse", "_segment", "histogram", "torch.ops")
 ONLY_ON_A_GPU = ("cudnn", "_thnn", "_fused_rms", "efficient_attention", "flash_attention", "native_dropout")
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-3, torch.bfloat16: 1e-1}  # of the largest value; sums are reordered
+ONE_SAMPLE = "--one-sample" in sys.argv
 
 
 class Caller(nn.Module):
@@ -39,7 +40,8 @@ class Caller(nn.Module):
         for leaf, axis in zip(leaves, axes, strict=True):
             if axis is not None:
                 rows = leaf.movedim(axis, 0)
-                leaf = F.embedding(torch.arange(len(rows), device=leaf.device), rows.reshape(len(rows), -1))
+                table = rows.reshape(1 if ONE_SAMPLE else len(rows), -1)
+                leaf = F.embedding(torch.arange(len(table), device=leaf.device), table)
                 leaf = leaf.view(rows.shape).movedim(0, axis)
                 leaf = leaf.contiguous() if contiguous else leaf
             given.append(leaf)
@@ -49,7 +51,9 @@ class Caller(nn.Module):
 def outcome(function, items, axes, contiguous, microbatch):
     leaves = [x.detach().clone().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x for x in items]
     model = Caller()
-    with wb.exact(model, microbatch) if microbatch else torch.enable_grad():
+    torch.manual_seed(0)
+    settings = {"memory": "1TiB"} if ONE_SAMPLE else {"microbatch": microbatch}
+    with wb.exact(model, **settings) if microbatch else torch.enable_grad():
         results = model(function, leaves, axes, contiguous)
         parts = [torch.view_as_real(y.resolve_conj()) if y.is_complex() else y for y in results if y.requires_grad]
         if parts:
@@ -91,7 +95,7 @@ def check(name, function, arguments, dtype, counts):
         args, kwargs = tree_unflatten(given, structure)
         return function(*args, **kwargs)
 
-    for number, (axes, size) in enumerate(splits(items).items()):
+    for number, (axes, size) in enumerate([*splits(items).items()][: 2 if ONE_SAMPLE else None]):
         run = partial(outcome, call, items, axes, number % 3 == 0)
         try:
             expected = run(None)
@@ -183,6 +187,7 @@ def main():
     parser.add_argument("--dtype", default="float64")
     parser.add_argument("--samples", type=int, default=12, help="the most to take of each operator's")
     parser.add_argument("--only", default="")
+    parser.add_argument("--one-sample", action="store_true", help="put each operator off whole, as for one image")
     parser.add_argument("--part", default="0/1")
     options = parser.parse_args()
     dtype, counts, invoke = getattr(torch, options.dtype), Counter(), instructions.invoke
@@ -213,7 +218,8 @@ def main():
     missed = [name for name in missed if not any(word in name for word in ONLY_ON_A_GPU) or "for_cpu" in name]
     print(f"{counts['cases']} cases, {counts['wrong']} wrong, {len(SPLIT)} operators split; rules never used: {missed}")
     print("of those for a GPU:", sorted(name for name in SPLIT if any(word in name for word in ONLY_ON_A_GPU)))
-    return counts["wrong"] > 0 or (bool(missed) and not options.only and parts == 1 and dtype == torch.float64)
+    complete = not (options.only or ONE_SAMPLE) and parts == 1 and dtype == torch.float64
+    return counts["wrong"] > 0 or not SPLIT or (bool(missed) and complete)
 
 
 if __name__ == "__main__":

@@ -192,3 +192,31 @@ def test_a_budget_holds_for_fused_attention(backend):
     with sdpa_kernel(backend), wb.exact(model, memory=400 * MIB):
         model(x).float().square().mean().backward()
     assert peaks.reserved <= SLACK * 400 * MIB < wb.explain(model).unsplit_bytes / 2
+
+
+class Attention(torch.nn.Linear):
+    def __init__(self, length, dropout, learns_a_bias):
+        super().__init__(128, 384)
+        self.table = torch.nn.Parameter(torch.zeros(4, length, length)) if learns_a_bias else None
+        self.dropout = dropout
+
+    def forward(self, x):
+        q, k, v = super().forward(x).unflatten(-1, (3, 4, 32)).permute(2, 0, 3, 1, 4)
+        y = torch.nn.functional.scaled_dot_product_attention(q, k, v, self.table, self.dropout)
+        return x + y.transpose(1, 2).flatten(2)
+
+
+@pytest.mark.parametrize(
+    ("backend", "shape", "dropout", "learns_a_bias"),
+    [
+        *((name, (64, 1024), 0.125, False) for name in ("FLASH", "EFFICIENT", "CUDNN")),
+        ("EFFICIENT", (4096, 49), 0.0, True),
+        ("EFFICIENT", (256, 197), 0.1, True),
+    ],
+)
+def test_attention_is_split_with_dropout_and_with_a_bias_of_any_length(backend, shape, dropout, learns_a_bias):
+    layers = (Attention(shape[1], dropout, learns_a_bias) for _ in range(6))
+    model = torch.nn.Sequential(*layers).to("cuda", torch.bfloat16)
+    with sdpa_kernel(getattr(SDPBackend, f"{backend}_ATTENTION")), wb.exact(model, memory=1 / 4):
+        model(torch.empty(*shape, 128, device="cuda", dtype=torch.bfloat16)).sum().backward()
+    assert not wb.explain(model).whole

@@ -65,12 +65,12 @@ FORMS = wrapper, block, whole_run
 
 
 @contextmanager
-def microbatches():
+def microbatches(or_whole=False):
     """A list of the micro-batches that have run and were less than their batch. A mode would change the path taken."""
     found, run = [], Loop.run
 
     def noting(loop, region):
-        found.extend([region] * (0 < region.stop - region.start < region.batch))
+        found.extend([region] * (0 < region.stop - region.start < region.batch + or_whole))
         run(loop, region)
 
     with mock.patch.object(Loop, "run", noting):

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wholebatch._torch.storage import with_flags
+
 _C: Any = torch._C
 
 current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
@@ -32,9 +34,10 @@ def borrowed(tensor: Tensor) -> Tensor:
     if tensor.is_cuda:  # which dispatches no operator
         layout = {"dtype": tensor.dtype, "size": shape, "stride": strides, "storage_offset": offset}
         alias: Tensor = _C._construct_CUDA_Tensor_From_Storage_And_Metadata(layout, storage)
-        return alias
-    with _C._DisableTorchDispatch():
-        return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, offset, shape, strides)
+    else:
+        with _C._DisableTorchDispatch():
+            alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, offset, shape, strides)
+    return with_flags(alias, tensor.is_conj(), tensor.is_neg()) if tensor.is_conj() or tensor.is_neg() else alias
 
 
 class _Graphs:

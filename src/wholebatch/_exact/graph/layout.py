@@ -4,6 +4,8 @@ A (6, 4, 5) result with its samples on axis 0 is 120 numbers: 6 samples of 20. A
 the same order. Every view, however it was made, is only a shape, strides and an offset into those numbers, so one rule
 serves them all: `x.transpose(0, 1)` has the stride 20 on axis 1, so its samples are there, and its micro-batch is the
 same view with 2 in place of 6. Writing through a view is writing to the micro-batch's 40 numbers.
+
+A value that cannot be cut may still be taken as a batch of 1, so that it is kept, recomputed or spilled like any other.
 """
 
 from __future__ import annotations
@@ -20,6 +22,7 @@ from torch import Tensor
 from wholebatch._torch import storage
 
 Sizes = tuple[int, ...]
+_MOST_BLOCKS = 64
 
 
 class Split(NamedTuple):
@@ -112,6 +115,8 @@ def layout_of(like: Tensor, device: torch.device, split: Split | None = None, ba
         expected *= size
     if split is None:
         return _layout(view, device, like.nbytes, 0, 1)
+    if batch == 1:
+        return _layout(view, device, like.nbytes, 1, 1)
     if view.shape[split.axis] % (split.outer * batch):
         return None
     run = view.strides[split.axis] * view.shape[split.axis] // split.outer
@@ -140,6 +145,8 @@ def split_of(layout: Layout, view: View, batch: int) -> Split | None:
 
 def narrowed(layout: Layout, view: View, split: Split, batch: int, samples: int) -> View:
     """`view` as it reads a micro-batch of that many samples."""
+    if batch == 1:
+        return view
     run = run_length(layout, view)
     short = run // batch * samples
     shape = list(view.shape)
@@ -152,6 +159,18 @@ def coarser_batches(layout: Layout, view: View) -> list[int]:
     """Fewer, larger samples that `view` may keep apart: the videos, when it unfolds a batch of frames."""
     run = run_length(layout, view)
     return [math.gcd(run // stride, layout.batch) for stride in view.strides if 0 < stride < run and run % stride == 0]
+
+
+def blocks_of(rows: int) -> int:
+    """How many samples to take that many rows for. Finer ones would gain little, and cost a call each."""
+    blocks = max(count for count in range(1, _MOST_BLOCKS + 1) if rows % count == 0)
+    return blocks if blocks > 2 else rows
+
+
+def finer_batch(view: View) -> int:
+    """Samples that one sample may be taken for: blocks of whatever is outermost in memory, such as its tokens."""
+    axes = [(stride, size) for size, stride in zip(view.shape, view.strides, strict=True) if size > 1]
+    return blocks_of(max(axes)[1]) if axes else 1
 
 
 def flat(dense: Tensor) -> Tensor:

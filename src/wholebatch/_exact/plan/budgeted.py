@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from wholebatch._exact.graph.nodes import Graph
 from wholebatch._exact.plan import overlap
+from wholebatch._exact.plan.cuts import cuts_of
 from wholebatch._exact.plan.eviction import Evictor, Schedule, Style
 from wholebatch._exact.plan.footprint import Cut
 from wholebatch._exact.plan.plans import Limits, Plan, Shortfall
@@ -21,6 +22,7 @@ _LARGE = 3000  # nodes and edges, about twice ResNet-50's step. A larger graph i
 # Times the unsplit step's arithmetic and traffic. Other GPUs and the data loader share the bus, so a spill is tried
 # only where recomputing would cost more than this.
 _SPILL_BEYOND = 2.5
+_LONG = 12  # backward nodes in one sweep
 _IN_FLIGHT = 1 / 8  # of the room, left for copies that run beside the computation
 
 
@@ -31,16 +33,27 @@ def plan(graph: Graph, real: int, limits: Limits) -> Plan | Shortfall:
     ample = _ample(timeline, 0)
     if max(ample.peaks(), default=0) <= limits.room:
         return ample.plan(limits.room)
-    best = _search(timeline, limits.room, spills=False)
+    best, timelines = _search(timeline, limits.room, spills=False), [timeline]
+    if (best is None or any(node.batch == 1 for node in graph.nodes)) and _has_long_sweeps(timeline):
+        timelines.append(Timeline(graph, real, limits, cuts_of(graph)))
+        found = [_search(timelines[-1], limits.room, spills=False), best]
+        best = min(filter(None, found), key=lambda candidate: candidate.seconds, default=None)
     if limits.spill and (best is None or best.work > _SPILL_BEYOND * sum(timeline.seconds)):
-        best = _search(timeline, limits.room, spills=True, best=best, free=_IN_FLIGHT)
-        best = best or _search(timeline, limits.room, spills=True)
+        spilling = timelines[-1] if best is None else best.timeline
+        best = _search(spilling, limits.room, spills=True, best=best, free=_IN_FLIGHT)
+        best = best or _search(spilling, limits.room, spills=True)
     if best is None:
-        least, best = _floor(timeline)
+        least, best = min(map(_floor, timelines), key=lambda found: found[0])
         if least > limits.room:
             return Shortfall(least, best.crowded())
         best.widened(limits.room)
     return best.plan(limits.room)
+
+
+def _has_long_sweeps(timeline: Timeline) -> bool:
+    """Between BatchNorm layers there is nothing to gain by cutting."""
+    backward = (timeline.born[index] for index in timeline.born if timeline.nodes[index].backward)
+    return max(Counter(backward).values(), default=0) > _LONG
 
 
 def _deepest(timeline: Timeline) -> int:
@@ -107,7 +120,7 @@ def _floor(timeline: Timeline) -> tuple[int, _Candidate]:
 
 class _Candidate:
     def __init__(self, timeline: Timeline, schedule: Schedule, style: Style) -> None:
-        self._timeline, self._schedule, self.style = timeline, schedule, style
+        self.timeline, self._schedule, self.style = timeline, schedule, style
         self._drafts, self._footprint = schedule.drafts, timeline.footprint
         sizes, slots = self._footprint.sizes, timeline.slots
         held = sum(slot.nbytes for slot in slots if slot.held) - sum(sizes[value] for value in schedule.before.frees)
@@ -125,7 +138,7 @@ class _Candidate:
         self.work = self.seconds = schedule.seconds  # `widened` adds the calls to the second
 
     def _cuts(self, index: int) -> dict[int, Cut]:
-        slots, drafts = self._timeline.slots, self._drafts
+        slots, drafts = self.timeline.slots, self._drafts
         found = {value: held for value in drafts[index].loads if (held := slots[value].held)}
         return found | {value: (drafts[i].microbatch, drafts[i].batch) for value, i in self._stored_in[index].items()}
 
@@ -141,7 +154,7 @@ class _Candidate:
 
     def widened(self, room: int) -> _Candidate:
         """Gives each sweep the largest micro-batch that fits. Larger ones are freed later, by whoever reads them."""
-        timeline, drafts = self._timeline, self._drafts
+        timeline, drafts = self.timeline, self._drafts
         most = [
             max(min(timeline.nodes[i].microbatch * d.batch // timeline.nodes[i].batch for i in d.nodes), 1)
             if d.batch
@@ -166,14 +179,14 @@ class _Candidate:
 
     def _calls(self, draft: Draft) -> float:
         """The seconds that each micro-batch of a sweep takes, whatever its size."""
-        timeline = self._timeline
+        timeline = self.timeline
         shared = sum(timeline.nodes[index].cost.shared for index in draft.nodes) / timeline.machine.memory
         return shared + sum(timeline.shares[index] for index in draft.nodes) * timeline.call
 
     def _narrowed(self, index: int, room: int) -> float:
         """Inputs that wait in smaller micro-batches must be copied together, which may cost more than the calls that
         it saves. Chooses between the two, and returns the seconds that they take."""
-        draft, timeline, sizes = self._drafts[index], self._timeline, self._footprint.sizes
+        draft, timeline, sizes = self._drafts[index], self.timeline, self._footprint.sizes
         each, widest = self._calls(draft), draft.microbatch
         waiting = {value: samples * draft.batch / among for value, (samples, among) in self._cuts(index).items()}
 
@@ -192,15 +205,15 @@ class _Candidate:
         peaks = self.peaks()
         index = peaks.index(max(peaks))
         _, node = self._footprint.added(self._drafts[index], self._cuts(index))
-        mirrored = self._timeline.nodes[node].mirrors
+        mirrored = self.timeline.nodes[node].mirrors
         return node if mirrored is None else mirrored
 
     def plan(self, room: int) -> Plan:
-        drafts, before, peaks = self._drafts[: self._timeline.pause], self._schedule.before, self.peaks()
+        drafts, before, peaks = self._drafts[: self.timeline.pause], self._schedule.before, self.peaks()
         overlap.allot(drafts, self._footprint.sizes, [room - peak for peak in peaks[: len(drafts)]])
         in_flight = [draft.ahead + draft.behind for draft in self._drafts]
         peak = max((self._peak(index, spare=False) + in_flight[index] for index in range(len(drafts))), default=0)
-        sweeps = [self._timeline.stages.finished(draft) for draft in drafts]
+        sweeps = [self.timeline.stages.finished(draft) for draft in drafts]
         sweeps = [sweep._replace(frees=sweep.frees | self._footprint.frees[i]) for i, sweep in enumerate(sweeps)]
         spills, frees, forgets = map(frozenset, (before.spills, before.frees, before.forgets))
         needs = max(map(sum, zip(peaks, in_flight, strict=True)), default=0)

@@ -14,6 +14,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from wholebatch._exact.graph.calls import JOIN
 from wholebatch._exact.graph.nodes import Graph
 from wholebatch._exact.plan.plans import Sweep
 
@@ -50,30 +51,35 @@ class Draft:
 class Stages:
     """With `recuts`, nodes of different batches (frames and videos, say) never share a sweep.
 
-    Nodes from `later` on come after all the others.
+    Nodes from `later` on come after all the others. Each of the `cuts` begins a stage too, and then so does going
+    between a whole sample and its rows.
     """
 
-    def __init__(self, graph: Graph, *, recuts: bool, later: int | None = None) -> None:
+    def __init__(self, graph: Graph, *, recuts: bool, later: int | None = None, cuts: Collection[int] = ()) -> None:
         self.nodes, self.slots = graph.nodes, graph.slots
         self.maker = {value: index for index, node in enumerate(self.nodes) for value in node.outputs}
         self.splits = [tuple(value for value in node.inputs if self.slots[value].split) for node in self.nodes]
-        self.recut: set[int] = set()  # values that are read in other micro-batches than they were made in
+        self.recut: set[int] = set()  # split values that a sweep is run for: a cut follows, or other micro-batches
         self.crossing: set[int] = set()  # values read at a later stage of the same pass, forward or backward
-        self.goals = self._goals(self._stages(recuts, later))
+        self.goals = self._goals(self._stages(recuts, later, cuts))
 
-    def _stages(self, recuts: bool, later: int | None) -> list[int]:
+    def _stages(self, recuts: bool, later: int | None, cuts: Collection[int]) -> list[int]:
         """For each node, how many sums over the batch lie on the longest path to it."""
         stages: list[int] = []
-        latest_ordered = earliest = 0
+        latest_ordered = earliest = cut = 0
         for index, node in enumerate(self.nodes):
             earliest = max(stages, default=0) + 1 if index == later else earliest
-            stage = max(earliest, latest_ordered if node.ordered else 0)
+            cut = max(stages, default=0) + 1 if index in cuts else cut
+            stage = max(earliest, latest_ordered if node.ordered else 0, cut * (node.role != JOIN))
             sources = [(value, self.maker[value]) for value in node.inputs if value in self.maker]
             for value, source in sources:
                 maker, split = self.nodes[source], self.slots[value].split
-                if split and recuts and (maker.batch, maker.microbatch) != (node.batch, node.microbatch):
+                differs = (maker.batch, maker.microbatch) != (node.batch, node.microbatch)
+                if split and differs and (recuts or (cuts and 1 in (maker.batch, node.batch))):
                     self.recut.add(value)
                     split = False
+                elif split and maker.backward == node.backward and stages[source] < cut <= stage:
+                    self.recut.add(value)
                 stage = max(stage, stages[source] + (maker.batch > 0 and not split))
             self.crossing.update(
                 value for value, i in sources if stages[i] < stage and self.nodes[i].backward == node.backward

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection
 from typing import NamedTuple
 
 from wholebatch._exact.graph.nodes import Graph
@@ -30,8 +31,8 @@ _NEAR = 8  # operators, from a value back to a smaller one that is worth keeping
 class Timeline:
     """Time is counted in goals. Those from `pause` on are only forecast."""
 
-    def __init__(self, graph: Graph, real: int, limits: Limits) -> None:
-        self.stages = stages = Stages(graph, recuts=False, later=real)
+    def __init__(self, graph: Graph, real: int, limits: Limits, cuts: Collection[int] = ()) -> None:
+        self.stages = stages = Stages(graph, recuts=False, later=real, cuts=cuts)
         self.nodes, self.slots, self.limits = graph.nodes, graph.slots, limits
         self.footprint = Footprint(stages, limits.gradients)
         self.pause = sum(goal.ends[0] < real for goal in stages.goals)

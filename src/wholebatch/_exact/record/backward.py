@@ -13,6 +13,7 @@ import time
 import weakref
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from wholebatch._exact.record import extensions
@@ -22,7 +23,7 @@ from wholebatch._exact.record.recording import Recording
 from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.record.standins import Buffer, StandIn, make_real, mark_of, tensors_in
 from wholebatch._torch import dispatch, nodes
-from wholebatch._torch.recomputation import is_a_checkpoints
+from wholebatch._torch.recomputation import is_a_checkpoints, is_recomputing
 
 # Keys in a node's metadata, so that a graph that is kept for a second backward pass is not hooked twice.
 _DELIVERS, _GUARDED = "wholebatch delivers", "wholebatch guards"
@@ -48,6 +49,9 @@ class Pass:
         self._outer = recorder.pending.backward
         self.nested = self._outer() is not None
         self.is_computed = False  # every gradient is real
+        # Under `create_graph=True` it is more of the forward: its results may stay put off, until the block needs them.
+        creates_graph = torch.is_grad_enabled() and not is_recomputing()
+        self.continues = creates_graph and inherited and not (self.nested or recorder.scope.synchronised)
         self.ours: set[Any] = set()
         self.last: dict[int, tuple[int, Any]] = {}  # for each block: its last node's priority, and the hook there
         self._delayed: list[Any] = self._outer()._delayed if self.nested else []  # both may reach one parameter
@@ -89,7 +93,7 @@ class Pass:
         if not self.inherited:
             for node in found:
                 hooks.on_node(node)
-        if not self.nested:
+        if not (self.nested or self.continues):
             last = min((node for node in found if node is root or nodes.will_run(node)), key=nodes.priority)
             if floor not in self.last or nodes.priority(last) < self.last[floor][0]:
                 if floor in self.last:
@@ -114,6 +118,7 @@ class Pass:
                 _restore(leaf)
             for _, hook in self.last.values():
                 hook.remove()
+        if not (self.nested or self.continues):
             self.recorder.pending.end(after_backward=True)
             if not self.inherited:  # under create_graph=True, the gradients have a history of their own
                 self.recorder.hook_results(always=True)

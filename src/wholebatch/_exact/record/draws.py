@@ -20,12 +20,14 @@ from wholebatch._exact.record import starts
 from wholebatch._exact.record.recording import Recording
 from wholebatch._exact.record.standins import is_split, mark_of, tensors_in
 from wholebatch._exact.rules.calls import Start
-from wholebatch._exact.rules.operators import Operator, operator_of
+from wholebatch._exact.rules.operators import Operator, known_operator
 from wholebatch._torch import dispatch, regions
 
 _MOST_DRAWS = 4096  # to remember: far more than a step makes
 _CLONE, _COPY = torch.ops.aten.clone.default, torch.ops.aten.copy_.default
 _EMPTY_LIKE, _MASK = torch.ops.aten.empty_like.default, torch.ops.aten.native_dropout_backward.default
+_ZEROS = torch.ops.aten.zeros.default
+_UNIFORM, _NORMAL = torch.ops.aten.uniform_.default, torch.ops.aten.normal_.default
 _BLIND = ("native_dropout", "rand_like", "randn_like")
 
 
@@ -40,7 +42,7 @@ def draw(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> 
     known = [scope.draws[key] for scope in recorder.pending.scopes if key in scope.draws]
     # A checkpoint may be recomputed under another block, or under none. Only whole draws are then sure to agree.
     whole = known[0] is None if known else not any(map(_descends_from_a_layer, tensors)) or any(regions.position())
-    if not known and not whole and _is_affordable(recorder, tensors[0]):
+    if not known and not whole and _is_affordable(recorder, tensors if operator.heavy else tensors[:1]):
         whole = True
     if whole and (result := _beside(recorder, operator, arguments)) is not NotImplemented:
         _remember(recorder, key, None)
@@ -57,10 +59,27 @@ def draw(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> 
         dispatch.under(None, lambda: torch.empty(1, device=device).uniform_(generator=generator))  # the state moves on
         for name in operator.written:
             if given[name] is not arguments[name]:
-                recorder.call(_operator(_COPY), {"self": arguments[name], "src": given[name]})
+                recorder.call(known_operator(_COPY), {"self": arguments[name], "src": given[name]})
                 result = arguments[name] if result is given[name] else result
     _remember(recorder, key, how)
     return result
+
+
+def _from_a_shape(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> Any:
+    """`torch.randn(x.shape)` fills a new tensor, just as `normal_` does. If that has the batch's size, it is split."""
+    size, scope = arguments["size"], recorder.scope
+    if len(size) < 2 or size[0] not in scope.batches or arguments.keys() & {"names", "out"}:
+        return NotImplemented
+    if scope.options.budget is None or not recorder.is_the_models():
+        return NotImplemented
+    given = {key: item for key, item in arguments.items() if key != "generator"}
+    if (blank := recorder.defer(known_operator(_ZEROS), given, Start(None, size[0]))) is NotImplemented:
+        return blank
+    fill = known_operator(_UNIFORM if operator.name == "rand" else _NORMAL)
+    return draw(recorder, fill, {"self": blank, "generator": arguments.get("generator")})
+
+
+EXPANSIONS = dict.fromkeys(("rand", "randn"), _from_a_shape)
 
 
 def _remember(recorder: Recording, key: Any, how: Any) -> None:
@@ -70,7 +89,7 @@ def _remember(recorder: Recording, key: Any, how: Any) -> None:
         del draws[next(iter(draws))]
 
 
-def _is_affordable(recorder: Recording, like: Tensor) -> bool:
+def _is_affordable(recorder: Recording, like: list[Tensor]) -> bool:
     """A step that fits draws just what stock does, and that is not yet known. So draws are whole while they are cheap.
 
     Nothing that earlier steps have taught counts here, or one seed would give two different steps.
@@ -78,7 +97,7 @@ def _is_affordable(recorder: Recording, like: Tensor) -> bool:
     options, ledger = recorder.scope.options, recorder.scope.ledger
     if options.budget is None or options.microbatch is not None:
         return False
-    ledger.drawn += like.nbytes
+    ledger.drawn += sum(x.nbytes for x in like)
     return ledger.drawn <= DRAWN_WHOLE * ledger.allowance.limit(ledger.unsplit_peak)
 
 
@@ -92,22 +111,16 @@ def _beside(recorder: Recording, operator: Operator, arguments: dict[str, Any]) 
         or arguments.get("train") is False
     ):
         return NotImplemented
-    blank = recorder.run_whole(_operator(_EMPTY_LIKE), {"self": x})
+    blank = recorder.run_whole(known_operator(_EMPTY_LIKE), {"self": x})
     drawn = recorder.run_whole(operator, arguments | {key: blank})
     if operator.name == "native_dropout":
         scale = 1 / (1 - arguments["p"]) if arguments["p"] < 1 else 0.0
-        return recorder.call(_operator(_MASK), {"grad_output": x, "mask": drawn[1], "scale": scale}), drawn[1]
-    return recorder.call(_operator(_COPY), {"self": x, "src": drawn}) if operator.written else drawn
+        return recorder.call(known_operator(_MASK), {"grad_output": x, "mask": drawn[1], "scale": scale}), drawn[1]
+    return recorder.call(known_operator(_COPY), {"self": x, "src": drawn}) if operator.written else drawn
 
 
 def _descends_from_a_layer(tensor: Tensor) -> bool:
     return is_split(mark := mark_of(tensor)) and not mark.value.loose
-
-
-def _operator(function: Any) -> Operator:
-    found = operator_of(function)
-    assert found is not None
-    return found
 
 
 def _split_again(recorder: Recording, arguments: dict[str, Any], call: Any, owner: Any) -> dict[str, Any]:
@@ -119,7 +132,7 @@ def _split_again(recorder: Recording, arguments: dict[str, Any], call: Any, owne
         if not (is_split(mark) and (mark.value.layout.batch, mark.scope.options) == (call.batch, scope.options)):
             recorder.pending.read([arguments[name]])
             start = Start(("self", None), call.batch, split)
-            given[name] = recorder.defer(_operator(_CLONE), {"self": arguments[name]}, start, scope)
+            given[name] = recorder.defer(known_operator(_CLONE), {"self": arguments[name]}, start, scope)
             given[name] = arguments[name] if given[name] is NotImplemented else given[name]
     return given
 

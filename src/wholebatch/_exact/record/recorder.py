@@ -17,11 +17,21 @@ import torch
 from torch import Tensor
 
 from wholebatch._errors import WholebatchError
-from wholebatch._exact.record import backward, batchnorm, draws, extensions, recurrent, starts
+from wholebatch._exact.record import (
+    attention,
+    backward,
+    batchnorm,
+    draws,
+    extensions,
+    losses,
+    messages,
+    recurrent,
+    starts,
+)
 from wholebatch._exact.record.cursor import is_plain
 from wholebatch._exact.record.hooks import Hooks
 from wholebatch._exact.record.recording import Recording
-from wholebatch._exact.record.scope import Scope, running_module
+from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.record.standins import Buffer, is_split, mark_of, marks_of, tensors_in
 from wholebatch._exact.record.streams import side_stream
 from wholebatch._exact.rules.calls import Start
@@ -29,7 +39,14 @@ from wholebatch._exact.rules.operators import Operator, known, operator_of
 from wholebatch._kernels.operands import PLAIN
 from wholebatch._torch import dispatch, internals, nodes, storage
 
-_EXPANSIONS = batchnorm.EXPANSIONS | recurrent.EXPANSIONS
+_EXPANSIONS = (
+    attention.EXPANSIONS
+    | batchnorm.EXPANSIONS
+    | draws.EXPANSIONS
+    | losses.EXPANSIONS
+    | messages.EXPANSIONS
+    | recurrent.EXPANSIONS
+)
 _is_tensor = partial(type.__instancecheck__, Tensor)
 _COUNT = torch.ops.aten.add_.Tensor
 
@@ -202,6 +219,4 @@ class Recorder(Recording):
         start = operator.rule and starts.at_growth(operator, arguments, self.scope.batches, in_backward)
         if not start or not self.is_open() or not starts.is_allowed(arguments.get("device") or torch.device("cpu")):
             return None
-        found = backward.passes.get(nodes.task()) if in_backward else None
-        ours = found is not None and nodes.running() in found.ours
-        return start if ours or (self.pending.deferring and self.scope.owns(running_module())) else None
+        return start if self.is_the_models() else None

@@ -12,7 +12,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from wholebatch._exact import rules
 from wholebatch._exact.record import deferral, extensions, starts, whole
@@ -49,6 +49,12 @@ class Recording(dispatch.Mode):
         self.folded: tuple[Callable[[], Any], int] = lambda: None, 0  # the latest view of rows, and its samples
         self._prune_at = _FEWEST_TO_PRUNE
 
+    def is_the_models(self) -> bool:
+        """Whether the operator now running is part of a step that has been split."""
+        if (found := self.pending.backward()) is not None and nodes.running() in found.ours:
+            return True
+        return self.pending.deferring and self.scope.owns(running_module())
+
     def start_at_layer(self, key: str, x: Tensor, axis: int = 0) -> Start | None:
         """How to split a layer's input, if that is whole and the layer is the model's."""
         if is_split(mark_of(x)) or x.layout is not torch.strided or x.is_nested:
@@ -60,6 +66,8 @@ class Recording(dispatch.Mode):
         module = running_module()
         if module is None or not self.scope.owns(module) or not starts.is_allowed(x.device):
             return None
+        if isinstance(module, nn.MultiheadAttention) and x.dim() == 2 and start.batch < len(x):
+            start = starts.time_first(start, x)
         # A loop that only collects results would otherwise hold every batch that went in.
         if scope.started(module) >= (_MOST_CALLS if torch.is_grad_enabled() else 1):
             self.pending.settle() if ledger.trains else self.pending.end(after_backward=False)
@@ -70,8 +78,13 @@ class Recording(dispatch.Mode):
             x.requires_grad or any(p.requires_grad for p in module.parameters(False))
         )
         ledger.allowance.recall((id(module), x.shape, x.dtype, torch.is_grad_enabled()))
+        if scope.options.budget is not None and not self.pending.deferring:
+            scope.grain = int(start.batch > 1)  # a step's first layer shows whether it has only one sample
         if start.batch <= scope.grain or scope.unsplit:
             return None
+        if start.batch == 1:
+            scope.note_batch(1)
+            start = starts.by_rows(start, x)
         scope.note_batch(start.batch)
         return start
 

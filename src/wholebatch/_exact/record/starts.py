@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from wholebatch._exact import rules
-from wholebatch._exact.graph.layout import Split
+from wholebatch._exact.graph.layout import Split, blocks_of
 from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import Operator
@@ -20,7 +20,8 @@ LAYERS = {
     "addmm": "mat1", "mm": "self", "embedding": "indices", "native_batch_norm": "input",
     "cudnn_batch_norm": "input", "torchvision::deform_conv2d": "input",
 }  # fmt: skip
-NAMES = {*LAYERS, *rules.making.NAMES}  # all that can start it outside a backward pass
+_FOR_MASKS = "where", "constant_pad_nd"
+NAMES = {*LAYERS, *rules.making.NAMES, *_FOR_MASKS}  # all that can start it outside a backward pass
 SMALL = 2**16  # bytes
 
 
@@ -48,13 +49,32 @@ def at_layer(key: str, x: Tensor, axis: int, leading: int | None) -> Start | Non
     )
 
 
+def time_first(start: Start, rows: Tensor) -> Start:
+    """What the rows were folded from has its samples on the second axis, as within `nn.MultiheadAttention`."""
+    return Start(start.position, len(rows) // start.batch, Split(0, start.batch))
+
+
+def by_rows(start: Start, x: Tensor) -> Start:
+    """A linear layer or an embedding treats each token of one sample alone."""
+    axis = {"self": 0, "mat1": 0, "indices": 1}.get(start.position[0] if start.position else "")
+    return start if axis is None or x.dim() != 2 else Start(start.position, blocks_of(x.shape[axis]), Split(axis))
+
+
 def at_growth(operator: Operator, arguments: dict[str, Any], batches: dict[int, None], backward: bool) -> Start | None:
     """Something small is about to fill the batch's shape: `torch.zeros(len(x), ...)`, or the gradient of a mean."""
     if operator.name in rules.making.NAMES:
         size = arguments.get("size")
         return Start(None, size[0], grows=True) if size and size[0] in batches else None
+    if (
+        not backward and operator.name in _FOR_MASKS
+    ):  # attention turns its mask into numbers, and pads those, anew in every layer
+        key = "condition" if operator.name == "where" else "self"
+        mask = arguments[key]
+        is_a_mask = mask.dim() == 4 and mask.layout is torch.strided and not (mask.requires_grad or mask.is_nested)
+        return Start((key, None), len(mask), grows=True) if is_a_mask and len(mask) in batches else None
     for key, item in arguments.items() if backward else ():
         batched = isinstance(item, Tensor) and item.layout is torch.strided and item.dim() > 1 and not item.is_nested
         if batched and len(item) in batches and (0 in item.stride() or operator.name.endswith("_backward")):
-            return Start((key, None), len(item), grows=True)
+            rows = blocks_of(item.shape[1]) if item.dim() == 3 and len(item) == 1 else 0
+            return Start((key, None), *(rows, Split(1)) if rows in batches else (len(item), Split(0)), grows=True)
     return None

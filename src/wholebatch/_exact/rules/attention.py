@@ -5,7 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 
 from wholebatch._exact.graph.calls import Summed
-from wholebatch._exact.rules.step import UNUSED, Mixes, Placement, Step, batch_first, rule
+from wholebatch._exact.rules.step import UNUSED, Mixes, Placement, Rule, Step, batch_first, rule
 
 _KERNELS = [
     f"_scaled_dot_product_{kind}"
@@ -15,7 +15,7 @@ NAMES = {*_KERNELS, *(f"{name}_backward" for name in _KERNELS)}  # PyTorch tags 
 
 
 def _attend(step: Step, *more: str) -> Placement:
-    if step["dropout_p"] or step["return_debug_mask"]:  # the kernels can draw only from the default generator
+    if step["return_debug_mask"]:
         raise Mixes
     split = batch_first(step, "query", "key", "value", *more)
     step.align(split, "attn_mask", "attn_bias", rank=4)
@@ -34,17 +34,30 @@ def _attend(step: Step, *more: str) -> Placement:
     return split
 
 
-@rule(" ".join(_KERNELS))
-def _attention(step: Step) -> list[Placement]:
+def _without_dropout(with_dropout: Rule) -> Rule:
+    """The kernels can draw only from the default generator: see `record.attention`."""
+
+    def checked(step: Step) -> Placement | list[Placement]:
+        if step["dropout_p"]:
+            raise Mixes
+        return with_dropout(step)
+
+    return checked
+
+
+def forward_with_dropout(step: Step) -> list[Placement]:
     split = _attend(step)
     return [split, UNUSED if step["compute_log_sumexp"] is False else split, *[UNUSED] * (len(step.results) - 2)]
 
 
-@rule(" ".join(f"{name}_backward" for name in _KERNELS))
-def _attention_backward(step: Step) -> Placement:
+def backward_with_dropout(step: Step) -> Placement:
     if "grad_input_mask" in step.arguments:
-        step.results[3:] = step.results[3:] if step["grad_input_mask"][3] else [None]
+        step.results[3:] = [step.results[3].contiguous() if step["grad_input_mask"][3] else None]  # it comes padded
     return _attend(step, step.first, "out", "logsumexp")
+
+
+rule(" ".join(_KERNELS))(_without_dropout(forward_with_dropout))
+rule(" ".join(f"{name}_backward" for name in _KERNELS))(_without_dropout(backward_with_dropout))
 
 
 @rule("_thnn_fused_lstm_cell _thnn_fused_gru_cell")

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from wholebatch._exact import rules
 from wholebatch._exact.graph.calls import Call, Cost, Made, Position, Read, Summed
-from wholebatch._exact.graph.layout import Layout, Split, View, coarser_batches, layout_of, split_of
+from wholebatch._exact.graph.layout import Layout, Split, View, coarser_batches, finer_batch, layout_of, split_of
 from wholebatch._exact.rules import costs
 from wholebatch._exact.rules.operators import Operator
 from wholebatch._torch import dispatch, flags
 
 _TAKE_HOST_TENSORS = ("index", "index_put")
+_BY_ROWS = ("mm", "addmm", "sum")  # these cut one sample up again: a linear layer, and its gradients
 
 
 class Argument(NamedTuple):
@@ -43,13 +44,13 @@ class Request(NamedTuple):
     arguments: dict[str, Any]  # with None in place of each tensor
     numbers: tuple[str, ...]  # those arguments whose values the outcome must not depend on
     tensors: tuple[Argument, ...]
-    grain: int
+    grain: int  # samples that no plan divides. With 0, even one is put off
     start: Start | None
 
 
 def work_out(request: Request, examples: list[Tensor]) -> Call | None:
     """None if it must run whole and at once. `examples` are the tensors themselves, which may hold no memory."""
-    operator, arguments, _, tensors, grain, start = request
+    operator, arguments, _, tensors, _, start = request
     device = _device(operator, arguments, tensors)
     if operator.rule is None or device is None:
         return None
@@ -61,13 +62,15 @@ def work_out(request: Request, examples: list[Tensor]) -> Call | None:
     except Exception:  # the real kernel will say what is wrong, in its own words; or the shape depends on the data
         return None
     is_tuple = isinstance(returned, tuple)
-    for batch in _batches(tensors, grain, start):
+    for batch, axis in _batches(request):
         try:
-            operands = [_operand(x, example, batch, start) for x, example in zip(tensors, examples, strict=True)]
+            pairs = zip(tensors, examples, strict=True)
+            operands = [_operand(x, example, batch, axis, start) for x, example in pairs]
             results = list(returned) if is_tuple else [returned]
             filled = _filled(arguments, tensors, operands)
             step = rules.Step(operator.name, operator.target, filled, operator.defaults, results, device, batch)
-            return _assemble(request, step, shaped, is_tuple)
+            placements = _uncut(operator, step) if batch == 1 and axis is None else _place(operator, step)
+            return _assemble(request, step, placements, shaped, is_tuple)
         except rules.Mixes:
             continue
     return None
@@ -97,26 +100,37 @@ def _filled(arguments: dict[str, Any], tensors: tuple[Argument, ...], items: lis
     return filled
 
 
-def _batches(tensors: tuple[Argument, ...], grain: int, start: Start | None) -> Iterator[int]:
-    """The numbers of samples to try, the finest first. 0 stands for running whole, once the inputs exist."""
+def _batches(request: Request) -> Iterator[tuple[int, int | None]]:
+    """The numbers of samples to try, the finest first. 0 stands for running whole, once the inputs exist.
+
+    One sample lies on any axis, so 1 comes with one to show the rule, or with None to do without the rule.
+    """
+    operator, _, _, tensors, grain, start = request
     split = [(x.layout, x.view) for x in tensors if x.layout is not None and x.layout.batch]
     own = sorted({layout.batch for layout, _ in split}, reverse=True)
     coarser = sorted({batch for pair in split for batch in coarser_batches(*pair)}.difference(own), reverse=True)
-    yield from (batch for batch in ([start.batch] if start else (*own, *coarser)) if batch > grain)
+    finer = [finer_batch(view) for layout, view in split if layout.batch == 1 and len(view.shape) < 4]
+    finer = finer if operator.name in _BY_ROWS else []
+    batches = [start.batch] if start else [*own, *finer, *coarser]
+    if grain or not operator.random:  # a draw for each block of rows would be slow
+        yield from ((batch, None) for batch in dict.fromkeys(batches) if batch > max(grain, 1))
+    if not grain and (split or start):
+        yield from ((1, axis) for axis in (0, 1, None))
     if not split and any(x.layout is not None for x in tensors):
-        yield 0
+        yield 0, None
 
 
-def _operand(x: Argument, example: Tensor, batch: int, start: Start | None) -> rules.Operand:
+def _operand(x: Argument, example: Tensor, batch: int, axis: int | None, start: Start | None) -> rules.Operand:
     split = start.split if batch and start is not None and start.position == x.position else None
     if x.layout is not None and x.layout.batch:
-        split = split_of(x.layout, x.view, batch)
+        split = split_of(x.layout, x.view, batch) if batch > 1 else Split(0)
+    if batch == 1 and split is not None:
+        split = Split(min(axis or 0, len(x.view.shape) - 1)) if x.view.shape else None
     return rules.Operand(tuple(x.view.shape), x.view.dtype, split, example)
 
 
-def _assemble(request: Request, step: rules.Step, shaped: list[Tensor], is_tuple: bool) -> Call:
-    operator, tensors = request.operator, request.tensors
-    placements = _place(operator, step, tensors)
+def _assemble(request: Request, step: rules.Step, placements: list[Any], shaped: list[Tensor], is_tuple: bool) -> Call:
+    operator, tensors, uncut = request.operator, request.tensors, step.batch == 1
     reads: list[Read] = []
     made, overwritten = [], {}
     for x, like in zip(tensors, shaped, strict=True):
@@ -124,12 +138,14 @@ def _assemble(request: Request, step: rules.Step, shaped: list[Tensor], is_tuple
             continue
         split, is_split = step.needs.get(x.position), x.layout is not None and x.layout.batch > 0
         written = x.position[0] in operator.written
-        if is_split and (split is None or split != split_of(x.layout, x.view, step.batch)):  # type: ignore[arg-type]
+        if is_split and uncut:
+            split = step.needs.setdefault(x.position, Split(0))
+        elif is_split and (split is None or split != split_of(x.layout, x.view, step.batch)):  # type: ignore[arg-type]
             raise rules.Mixes
         if written:
             if x.layout is None or is_split != bool(step.batch) or x.position[1] is not None:
                 raise rules.Mixes
-            own = split_of(x.layout, x.layout.view, step.batch) if is_split else None
+            own = Split(0) if uncut else split_of(x.layout, x.layout.view, step.batch) if is_split else None
             if is_split and own is None:
                 raise rules.Mixes
             overwritten[id(like)] = x.position
@@ -200,16 +216,27 @@ def _cost(
     return cost._replace(shared=shared, parts=parts)
 
 
-def _place(operator: Operator, step: rules.Step, tensors: tuple[Argument, ...]) -> list[Any]:
+def _uncut(operator: Operator, step: rules.Step) -> list[Any]:
+    """It mixes whatever axis it is shown, and so takes the one sample as it is."""
+    _require_no_rule(operator, step)
+    return [Split(0) if step.out.ndim else Summed()]
+
+
+def _place(operator: Operator, step: rules.Step) -> list[Any]:
     if step.batch:
         assert operator.rule is not None
+        if step.batch == 1 and not (operator.name in rules.making.NAMES or any(x.split for _, x in step.tensors())):
+            raise rules.Mixes
         placed = operator.rule(step)
         return placed if isinstance(placed, list) else [placed] * len(step.results)
-    # Work on sums alone, such as casting a weight's gradient, waits until they exist. With several results, or a
-    # layer's, only the operator's rule knows how the real kernel differs from the meta kernel.
-    is_ours = not dispatch.is_operator(operator.target)
+    _require_no_rule(operator, step)  # work on sums alone, such as casting a weight's gradient, waits until they exist
+    return [None] * len(step.results)
+
+
+def _require_no_rule(operator: Operator, step: rules.Step) -> None:
+    """With several results, or a layer's, only the rule knows how the real kernel differs from the meta kernel."""
+    is_ours = not (step.batch or dispatch.is_operator(operator.target))
     if operator.random or "convolution" in operator.name or (len(step.results) > 1 and not is_ours):
         raise rules.Mixes
     if operator.name in rules.making.NAMES or step["non_blocking"]:
         raise rules.Mixes
-    return [None] * len(step.results)

@@ -1,7 +1,5 @@
 """Operators that treat each element alone, with broadcasting. Those that PyTorch tags as pointwise need no entry."""
 
-from typing import Any
-
 import torch
 
 from wholebatch._exact.graph.layout import Split
@@ -15,18 +13,6 @@ from wholebatch._exact.rules.step import UNUSED, Placement, Step, rule
     "fake_quantize_per_tensor_affine_cachemask"
 )
 def pointwise(step: Step) -> Split:
-    dtype, target = step.out.dtype, step.target
-    if dtype.is_floating_point and not any(x.dtype.is_floating_point or x.dtype.is_complex for _, x in step.tensors()):
-
-        def promoted(**arguments: Any) -> Any:
-            """Arithmetic on integers takes the default dtype, which may have changed since it was recorded."""
-            if torch.get_default_dtype() != dtype:
-                arguments |= {
-                    key: arguments[key].to(dtype) for key in ("self", "other") if torch.is_tensor(arguments.get(key))
-                }
-            return target(**arguments)
-
-        step.target = promoted
     return step.common()
 
 

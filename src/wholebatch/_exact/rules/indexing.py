@@ -11,6 +11,9 @@ from wholebatch._exact.rules.step import Mixes, Step, apart, rule
 
 @rule("gather scatter scatter_add scatter_reduce")
 def _gather(step: Step) -> Split:
+    index = step["index"].split
+    if step.name == "gather" and not step["self"].split and index and index.axis in step.axes("dim", step.out.ndim):
+        return step.lead("index")
     return apart(step.same(), step.axes("dim", step.out.ndim))
 
 

@@ -79,6 +79,12 @@ def operator_of(function: Any) -> Operator | None:
     return found
 
 
+def known_operator(function: Any) -> Operator:
+    found = operator_of(function)
+    assert found is not None
+    return found
+
+
 def _describe(function: Any) -> Operator:
     schema = dispatch.schema_of(function)
     name, pointwise = schema.name, dispatch.is_pointwise(function, schema.name)

@@ -88,8 +88,10 @@ class HeadStart:
         guess = self._guess
         assert guess is not None
         coming = guess.wholes[len(self._wholes) :]
-        if self._runner is None and max(coming, default=0) > _MOVED * guess.program.plan.peak:
-            return
+        if self._runner is None and coming:  # their places are set aside at once, so those that come and go must have
+            crowded = self._ledger.real.total() + sum(coming) > guess.real + SMALL
+            if crowded or max(coming) > _MOVED * guess.program.plan.peak:
+                return
         try:
             if (runner := self._runner or self._start(guess, coming)) is None:
                 self.drop()
@@ -170,7 +172,7 @@ class HeadStart:
 
         lasts = [max(*code.sweep.nodes, *code.nodes, 0) + 1 for code in takewhile(is_early, program.sweeps)]
         real, spills = self._ledger.real_peak, program.plan.spills or any(x.spilled for x in program.graph.slots)
-        if spills or not lasts or sum(self._wholes) > real or not all(x in self._values for x in existing.values()):
+        if spills or not lasts or not all(x in self._values for x in existing.values()):
             return None
         values = tuple((slot, self._values[value]) for slot, value in existing.items())
         ready = list(accumulate(lasts, max))

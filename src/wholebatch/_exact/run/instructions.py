@@ -15,7 +15,7 @@ from wholebatch._exact.run.microbatches import Microbatches
 from wholebatch._exact.run.sums import Sum, add_parts
 from wholebatch._exact.run.transfers import Transfers
 from wholebatch._exact.run.values import Binding
-from wholebatch._torch import flags
+from wholebatch._torch import cuda, flags, storage
 
 
 class Slots:
@@ -87,7 +87,11 @@ class Loop:
         slot, node, read, view, split = operand
         tensor = self._bindings[node].inputs[read] if slot is None else self._wholes[slot]
         tensor = tensor if view is None else view.of(tensor)
-        return tensor if split is None else sliced(tensor, split, self._region.among(self._bindings[node].call.batch))
+        if split is None:
+            return tensor
+        # Some kernels ask to write to what they only read, as attention does to its mask. That would copy all of it.
+        tensor = cuda.borrowed(tensor) if slot is None and storage.is_lazy_copy(tensor) else tensor
+        return sliced(tensor, split, self._region.among(self._bindings[node].call.batch))
 
     def _load(self, load: Load) -> None:
         slot, view, fetches, last = load

@@ -181,12 +181,13 @@ class Planner:
             return self._whole_cause()
         crowded = step.bindings[min(shortfall.node, len(step.bindings) - 1) :][:1]
         parameters = [x.parameter for x in ancestors((), crowded, through_stored=True)[::-1] if x.parameter]
-        return f"what one sample needs around {self._moment.name(parameters)}"
+        uncut = ", whose tensors are whole" * any(x.call.batch == 1 for x in crowded)
+        return f"what one sample needs around {self._moment.name(parameters)}{uncut}"
 
     def _whole_cause(self) -> str:
         whole = self._ledger.so_far().whole
         if not whole:
-            return "the tensors that are whole, such as the results, their gradients or a batch of one sample"
+            return "the tensors that are whole, such as the results and their gradients"
         layer, line, _, why = whole[0]
         return f"the tensors that are whole, the largest in {layer or 'the model'} at {line}, as {why}"
 

@@ -1,0 +1,80 @@
+"""Steps with no BatchNorm or only one sample, and what users would do by hand to fit them. See gpu_figures.py."""
+
+from contextlib import nullcontext
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import wholebatch as wb
+from nullgpu.measure import MIB, measured
+
+LLAMA = {
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "vocab_size": 32000,
+    "max_position_embeddings": 32768,
+}
+
+
+def causal(family, shape, **sizes):
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes))
+    return model, torch.zeros(shape, dtype=torch.long), lambda ids: model(ids, labels=ids, use_cache=False).loss
+
+
+def segresnet(side):
+    from monai.networks.nets import SegResNet
+
+    model, labels = SegResNet(init_filters=32, out_channels=4), torch.zeros(1, side, side, side, dtype=torch.long)
+    return model, torch.empty(1, 1, side, side, side), lambda x: F.cross_entropy(model(x), labels)
+
+
+STEPS = {  # each with the class that a user would checkpoint
+    "llama": (partial(causal, "llama", (16, 2048), **LLAMA), "LlamaDecoderLayer"),
+    "llama-long": (partial(causal, "llama", (1, 16384), **LLAMA), "LlamaDecoderLayer"),
+    "gpt2": (partial(causal, "gpt2", (32, 1024)), "GPT2Block"),
+    "segresnet": (partial(segresnet, 160), "ResBlock"),
+}
+
+
+def by_hand(key):
+    """Stock; each way by hand, and `exact` in the memory that it reserves; and `exact` in a tenth."""
+    make, block_class = STEPS[key]
+    with torch.device("cuda"):
+        model, batch, loss = make()
+
+    def step(memory=None, samples=None):
+        with wb.exact(model, memory=memory * MIB) if memory else nullcontext():
+            for part in batch.split(samples or len(batch)):
+                with torch.autocast("cuda", torch.bfloat16):
+                    total = loss(part)
+                total.backward()
+        model.zero_grad()
+
+    def figures(**how):
+        try:
+            found = measured(model, partial(step, **how), warm=3, steps=2)
+        except wb.WholebatchError as error:
+            return {"refused": str(error)}
+        return {name: found[name] for name in ("step_ms", "device_ms", "host_ms", "allocated_mib", "reserved_mib")}
+
+    model.train(), step()  # cuBLAS takes its workspace
+    found, blocks = {"stock": figures()}, [x for x in model.modules() if type(x).__name__ == block_class]
+    for block in blocks:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    found["checkpointing"] = figures()
+    for block in blocks:
+        del block.forward
+    if len(batch) > 1:
+        found["accumulation"] = figures(samples=1)
+    budgets = {name: found[name]["reserved_mib"] for name in found if name != "stock"}
+    budgets["a tenth"] = found["stock"]["reserved_mib"] // 10
+    return found | {
+        f"exact in {name}": figures(memory=budget) | {"budget_mib": budget} for name, budget in budgets.items()
+    }

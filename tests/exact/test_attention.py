@@ -1,0 +1,79 @@
+"""Fused attention with dropout. Only a GPU has such kernels, so one is registered for the CPU that works as they do."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import wholebatch as wb
+from support.twins import FORMS
+
+KERNEL = "_scaled_dot_product_efficient_attention"
+
+
+def attend(query, key, value, seed, dropout_p):
+    weights = (query @ key.mT).softmax(-1)
+    kept = torch.rand(weights.shape, generator=torch.Generator().manual_seed(int(seed))) >= dropout_p
+    return weights * kept / (1 - dropout_p)
+
+
+@pytest.fixture
+def batches():
+    """The number of samples that the kernel was given, each time."""
+
+    def forward(query, key, value, attn_bias, compute_log_sumexp, dropout_p=0.0, is_causal=False, scale=None):
+        seen.append(len(query))
+        seed, rows = torch.randint(2**40, ()), -(-query.shape[2] // 32) * 32
+        out = attend(query, key, value, seed, dropout_p) @ value
+        return out, torch.zeros(*query.shape[:2], rows), seed, torch.tensor(0)
+
+    def backward(dy, query, key, value, attn_bias, out, logsumexp, seed, offset, dropout_p, mask, *_, **__):
+        weights = attend(query, key, value, seed, dropout_p)
+        return torch.zeros_like(query), torch.zeros_like(key), weights.mT @ dy, None
+
+    seen, library = [], torch.library.Library("aten", "IMPL")
+    library.impl(KERNEL, forward, "CPU")
+    library.impl(f"{KERNEL}_backward", backward, "CPU")
+    yield seen
+    library._destroy()
+
+
+class Attention(nn.Linear):
+    """Its result is linear in its input, since the queries and keys are constants to autograd."""
+
+    def __init__(self):
+        super().__init__(16, 16, bias=False, dtype=torch.float64)
+
+    def forward(self, x):
+        value = super().forward(x).unflatten(-1, (2, 8)).transpose(1, 2)
+        out = getattr(torch.ops.aten, KERNEL)(value.detach(), value.detach(), value, None, True, 0.3)[0]
+        return x + out.transpose(1, 2).flatten(2)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("shape", [(16, 64), (1, 512)], ids=str)
+@pytest.mark.parametrize("way", ["plain", "checkpointed", "a gradient that is whole"])
+def test_backward_meets_the_dropout_that_forward_drew(form, shape, way, batches):
+    class Network(nn.Sequential):
+        def forward(self, x):
+            for index, layer in enumerate(self):
+                x = checkpoint(layer, x, use_reentrant=False) if way == "checkpointed" and index == 3 else layer(x)
+                x = x.flip(0) if way == "a gradient that is whole" and index == 3 else x
+            return x.sum(1)
+
+    def loop(model, call):
+        totals = []
+        for seed in (1, 1, 2):
+            torch.manual_seed(seed)
+            total = call(x := inputs.clone().requires_grad_()).sum()
+            total.backward()
+            torch.testing.assert_close((x * x.grad).sum(), total)
+            totals.append(total.item())
+        assert totals[0] == pytest.approx(totals[1], rel=1e-12) != totals[2]
+        assert not wb.explain(model).whole or way != "plain"
+
+    inputs = torch.randn(*shape, 16, dtype=torch.float64)
+    functools.partial(form, microbatch=None, memory=0.5)(Network(*(Attention() for _ in range(24))), loop)
+    assert batches.count(1) > 24

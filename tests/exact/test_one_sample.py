@@ -1,0 +1,241 @@
+"""Budgets that cutting between samples and recomputing between BatchNorm layers cannot meet."""
+
+import contextlib
+import copy
+import functools
+import random
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import wholebatch as wb
+from exact.test_programs import LINES, SEEDS, Program, training
+from support.memory import metered
+from support.plans import squeezed
+from support.twins import FORMS, Kernels, agree, microbatches
+from wholebatch._exact.plan import budgeted
+from wholebatch._exact.record import starts
+
+CPU = torch.device("cpu")
+
+
+def randn(*shape):
+    return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(len(shape)))
+
+
+def held(model, step, block=None):
+    """The most that a step holds by the allocator's count, less one set of gradients."""
+    with metered(CPU) as meter, block or contextlib.nullcontext():
+        step(model)
+    return meter.peak - sum(p.grad.nbytes for p in model.parameters() if p.grad is not None)
+
+
+def fits(share, model, step, same=True):
+    """Returns the report. In less than all of stock's memory, the work cannot have been stock's."""
+    stock, ours = (copy.deepcopy(model).double() for _ in range(2))
+    budget = int(share * held(stock, step))
+    assert held(ours, step, wb.exact(ours, memory=budget)) <= 1.02 * budget
+    if same:
+        states = ([p.grad for p in each.parameters()] + list(each.buffers()) for each in (ours, stock))
+        torch.testing.assert_close(*states, rtol=1e-8, atol=1e-8)
+    return wb.explain(ours)
+
+
+def repeated(layers, count=18):
+    return nn.Sequential(*(layer for _ in range(count) for layer in layers()))
+
+
+def dense():
+    return nn.Linear(16, 16), nn.GELU()
+
+
+def on(x):
+    return lambda model: model(x).square().mean().backward()
+
+
+@pytest.mark.parametrize("rows", [2048, 1021])
+def test_one_sequence_is_cut_into_rows_and_recomputes_nothing(rows):
+    assert fits(1 / 5, repeated(dense), on(randn(1, rows, 16))).flops_ratio == 1
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("norm", [nn.BatchNorm3d, nn.InstanceNorm3d, functools.partial(nn.GroupNorm, 2), nn.Identity])
+def test_volumes_are_recomputed_within_a_sample(batch, norm):
+    fits(1 / 3, repeated(lambda: (nn.Conv3d(8, 8, 1), norm(8), nn.SiLU())), on(randn(batch, 8, 16, 16, 16)))
+
+
+def test_frozen_layers_with_a_gradient_for_the_input():
+    def step(model):
+        model(x := randn(1, 8, 64, 64).requires_grad_()).square().mean().backward()
+        found.append(x.grad)
+
+    found = []
+    fits(1 / 2, repeated(lambda: (nn.Conv2d(8, 8, 1), nn.SiLU())).requires_grad_(False), step)
+    torch.testing.assert_close(*found)
+
+
+def language_model(family):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4, "vocab_size": 500}
+    rest = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "bos_token_id": 0, "eos_token_id": 0}
+    rest = rest if family == "gpt2" else {"intermediate_size": 128, "num_key_value_heads": 2}
+    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes, **rest))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("shape", [(1, 1024), (16, 64)], ids=str)
+def test_a_language_model(family, shape):
+    ids = torch.randint(500, shape)
+
+    def step(model):  # its own loss, and Llama's norms, are in float32
+        F.cross_entropy(model(ids, use_cache=False).logits.flatten(0, 1), ids.flatten()).backward()
+
+    stock, ours = (copy.deepcopy(model) for model in [language_model(family).double()] * 2)
+    budget = held(stock, step) // 5
+    assert held(ours, step, wb.exact(ours, memory=budget)) <= 1.02 * budget
+    tolerance = 1e-8 if family == "gpt2" else 1e-6
+    gradients = ([p.grad for p in model.parameters()] for model in (ours, stock))
+    torch.testing.assert_close(*gradients, rtol=tolerance, atol=tolerance)
+    assert not wb.explain(ours).whole
+    assert wb.explain(ours).flops_ratio == 1 or shape[0] == 1
+
+
+def test_segresnet_on_one_volume():
+    model = pytest.importorskip("monai.networks.nets").SegResNet(init_filters=8, blocks_down=(4, 1), blocks_up=(4,))
+    x, labels = randn(1, 1, 16, 16, 16), torch.randint(2, (1, 16, 16, 16))
+    fits(0.75, model, lambda model: F.cross_entropy(model(x), labels).backward())
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_cross_entropy_does_not_make_backward_wait_for_every_forward(reduction, weighted):
+    x, labels = randn(64, 32, 16), torch.randint(-1, 16, (64 * 32,))
+    loss = functools.partial(F.cross_entropy, weight=randn(16).abs() if weighted else None, ignore_index=-1)
+    report = fits(1 / 6, repeated(dense), lambda m: loss(m(x).flatten(0, 1), labels, reduction=reduction).backward())
+    assert report.flops_ratio == 1
+
+
+class Attention(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 24)
+
+    def forward(self, pair):
+        x, mask = pair
+        return x + F.scaled_dot_product_attention(*super().forward(x)[:, None].chunk(3, -1), mask)[:, 0], mask
+
+
+@pytest.mark.parametrize("kind", ["float", "bool"])
+def test_an_attention_mask_is_neither_copied_nor_converted_whole(kind):
+    x, mask = randn(32, 96, 8), randn(32, 1, 96, 96)
+    pair = x, mask if kind == "float" else mask > -1
+    fits(1 / 2, repeated(lambda: [Attention()], 4), lambda model: model(pair)[0].square().sum().backward())
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_an_encoder_that_begins_with_attention(batch_first):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=batch_first)
+    model = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
+    assert not fits(1 / 3, model, on(randn(32, 48, 16))).whole
+
+
+PASSING = {
+    "index_add": lambda x, f, source, target: torch.zeros_like(x).index_add(0, target, f(x[source])),
+    "scatter_add_": lambda x, f, source, target: x.new_zeros(x.shape).scatter_add_(
+        0, target[:, None].expand(-1, 16), f(x.index_select(0, source))
+    ),
+    "index_put": lambda x, f, source, target: x.index_put((target - 64,), f(x[source - 64]), accumulate=True),
+}
+
+
+@pytest.mark.parametrize("way", PASSING)
+def test_message_passing_is_cut_by_edges(way):
+    class Messages(nn.Sequential):
+        def forward(self, x):
+            return x + PASSING[way](x, super().forward, *edges) / 16
+
+    edges = torch.randint(128, (2, 2048))
+    fits(1 / 3, repeated(lambda: [Messages(*dense(), nn.Linear(16, 16))], 8), on(randn(128, 16)))
+
+
+@pytest.mark.parametrize("draw", [torch.rand, torch.randn])
+@pytest.mark.parametrize("generator", [None, torch.Generator()], ids=["default", "its own"])
+def test_noise_that_is_made_from_a_shape_is_drawn_again_the_same(draw, generator):
+    class Noisy(nn.Module):
+        def forward(self, x):
+            return x * draw(x.shape, dtype=x.dtype, generator=generator)
+
+    def step(model):
+        """The result is linear in the input, so that shows whether backward met the same noise."""
+        total = model(x := randn(32, 64, 16).requires_grad_()).sum(0).sum()
+        total.backward()
+        torch.testing.assert_close((x * x.grad).sum(), total)
+        assert total.isfinite()
+        assert total != 0
+
+    fits(1 / 2, repeated(lambda: (nn.Linear(16, 16, bias=False), Noisy())), step, same=False)
+
+
+def test_noise_in_a_step_that_fits_is_stocks():
+    def rest(x):
+        return x * torch.randn(x.shape, dtype=x.dtype) + torch.rand(x.shape, dtype=x.dtype)
+
+    model = nn.Linear(16, 16)
+    model.register_forward_hook(lambda module, args, y: rest(y))
+    form = functools.partial(FORMS[2], microbatch=None)
+    agree(form, model, lambda model, call: [on(randn(32, 64, 16))(call) for _ in range(3)], split=False)
+
+
+def test_a_gradient_penalty():
+    def step(model):
+        x = randn(32, 64, 16).requires_grad_()
+        torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().sum().backward()
+
+    fits(1 / 4, repeated(dense, 6), step)
+
+
+def test_the_least_budget_for_one_sample_works_and_is_below_stocks():
+    model, step = repeated(lambda: (nn.Conv2d(8, 8, 1), nn.SiLU())).double(), on(randn(1, 8, 64, 64))
+    with pytest.raises(wb.WholebatchError, match="cannot be met") as refusal, wb.exact(model, memory=1024):
+        step(model)
+    least = re.search(r'memory="(.*?)"', str(refusal.value))[1]
+    with Kernels() as kernels, wb.exact(model, memory=least):
+        step(model)
+    assert len(kernels.rows["convolution"]) > 18
+    assert wb.explain(model).peak_bytes < wb.explain(model).unsplit_bytes / 3
+
+
+class OneSample(Program):
+    """The same programs, on values that come from one image or from one sequence."""
+
+    def forward(self, x):
+        self.calls += 1
+        first = self.conv(x.reshape(1, 4, 16)) if len(self.lines) % 2 else self.linear(x.reshape(1, 16, 4))
+        values = [first.view(4, 4, 4)]
+        for line, a, b, k in self.lines:
+            values.append(LINES[line](self, values[a], values[b], k))
+        return values[-1], values[len(values) // 2]
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad", "ignore:Attempting to run cuBLAS")
+@pytest.mark.parametrize("seeds", [range(i, SEEDS // 2, 5) for i in range(5)], ids=str)
+def test_a_random_program_on_one_sample(device, seeds, monkeypatch, tmp_path):
+    monkeypatch.setattr(budgeted, "_LONG", 0)
+    for seed in seeds[:: 1 if device.type == "cpu" else 10]:
+        monkeypatch.setattr(starts, "SMALL", 0 if seed % 4 else starts.SMALL)
+        torch.manual_seed(seed)
+        model, loop = OneSample(seed).to(device), training(seed, device)
+        try:
+            loop(*[OneSample(seed).to(device).double()] * 2)
+        except RuntimeError:  # stock refuses some
+            continue
+        settings = {"microbatch": None, "memory": "1TiB", "spill": random.Random(seed).choice([None, tmp_path])}
+        try:
+            with squeezed(seed), microbatches(or_whole=True) as ran:
+                agree(functools.partial(FORMS[seed % 3], **settings), model, loop, 1e-7, split=None)
+            assert ran, "nothing was put off"
+        except Exception as error:
+            raise AssertionError(f"seed {seed}: {model.lines}") from error
