@@ -77,3 +77,22 @@ def test_backward_meets_the_dropout_that_forward_drew(form, shape, way, batches)
     inputs = torch.randn(*shape, 16, dtype=torch.float64)
     functools.partial(form, microbatch=None, memory=0.5)(Network(*(Attention() for _ in range(24))), loop)
     assert batches.count(1) > 24
+
+
+@pytest.mark.parametrize("learned_query", [False, True])
+def test_frames_that_were_folded_in_front_and_then_made_whole(learned_query, batches):
+    class Axial(Attention):
+        def forward(self, x):
+            h = nn.Linear.forward(self, x).transpose(0, 1)
+            value = h.reshape(-1, 32, 2, 8).transpose(1, 2)
+            query = torch.ones(value.shape, dtype=value.dtype) if learned_query else value.detach()
+            out = getattr(torch.ops.aten, KERNEL)(query, value.detach(), value, None, True, 0.3)[0]
+            value.detach().numpy() if self is model[5] else None
+            return x + out.transpose(1, 2).reshape(h.shape).transpose(0, 1)
+
+    model, x = nn.Sequential(*(Axial() for _ in range(8))), torch.randn(8, 4, 32, 16).double().requires_grad_()
+    with wb.exact(model, memory=0.8):
+        total = (model(x) * torch.randn(x.shape)).sum()
+        total.backward()
+    torch.testing.assert_close((x * x.grad).sum(), total)
+    assert 4 in batches

@@ -16,7 +16,7 @@ from exact.test_programs import LINES, SEEDS, Program, training
 from support.memory import metered
 from support.plans import squeezed
 from support.twins import FORMS, Kernels, agree, microbatches
-from wholebatch._exact.plan import budgeted
+from wholebatch._exact.plan import timeline
 from wholebatch._exact.record import starts
 
 CPU = torch.device("cpu")
@@ -208,6 +208,19 @@ def test_the_least_budget_for_one_sample_works_and_is_below_stocks():
     assert wb.explain(model).peak_bytes < wb.explain(model).unsplit_bytes / 3
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_a_loop_over_one_sequence_runs_in_little_more_than_stocks_memory(form):
+    class Loop(nn.Linear):
+        def forward(self, x):
+            h = x[:, 0]
+            for step in x.unbind(1):
+                h = super().forward(h).add_(step).tanh()
+            return h
+
+    form = functools.partial(form, microbatch=None, memory="200KiB")  # the weight's gradient is 32 KiB, at each turn
+    agree(form, Loop(64, 64), lambda model, call: on(randn(1, 40, 64))(call), split=False)
+
+
 class OneSample(Program):
     """The same programs, on values that come from one image or from one sequence."""
 
@@ -223,7 +236,7 @@ class OneSample(Program):
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad", "ignore:Attempting to run cuBLAS")
 @pytest.mark.parametrize("seeds", [range(i, SEEDS // 2, 5) for i in range(5)], ids=str)
 def test_a_random_program_on_one_sample(device, seeds, monkeypatch, tmp_path):
-    monkeypatch.setattr(budgeted, "_LONG", 0)
+    monkeypatch.setattr(timeline, "_LONG", 0)
     for seed in seeds[:: 1 if device.type == "cpu" else 10]:
         monkeypatch.setattr(starts, "SMALL", 0 if seed % 4 else starts.SMALL)
         torch.manual_seed(seed)

@@ -21,9 +21,14 @@ def is_recomputing() -> bool:
     if nodes.task() != -1:
         return _is_called_to_recompute()
     # Reading a checkpointed `grad_fn._saved_*` by hand, as graph viewers do, recomputes outside any backward pass.
-    if has_saved_tensor_hooks() and any(map(is_checkpoint_unpacking, callers())):
+    if is_unpacking():
         return True
     return employer() is not None
+
+
+def is_unpacking() -> bool:
+    """Whether a non-reentrant checkpoint is recomputing."""
+    return has_saved_tensor_hooks() and any(map(is_checkpoint_unpacking, callers()))
 
 
 def is_checkpoint_unpacking(frame: FrameType) -> bool:

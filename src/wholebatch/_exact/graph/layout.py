@@ -170,7 +170,7 @@ def blocks_of(rows: int) -> int:
 def finer_batch(view: View) -> int:
     """Samples that one sample may be taken for: blocks of whatever is outermost in memory, such as its tokens."""
     axes = [(stride, size) for size, stride in zip(view.shape, view.strides, strict=True) if size > 1]
-    return blocks_of(max(axes)[1]) if axes else 1
+    return blocks_of(max(axes)[1]) if len(axes) > 1 else 1
 
 
 def flat(dense: Tensor) -> Tensor:

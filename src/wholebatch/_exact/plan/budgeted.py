@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 from wholebatch._exact.graph.nodes import Graph
 from wholebatch._exact.plan import overlap
@@ -22,7 +22,6 @@ _LARGE = 3000  # nodes and edges, about twice ResNet-50's step. A larger graph i
 # Times the unsplit step's arithmetic and traffic. Other GPUs and the data loader share the bus, so a spill is tried
 # only where recomputing would cost more than this.
 _SPILL_BEYOND = 2.5
-_LONG = 12  # backward nodes in one sweep
 _IN_FLIGHT = 1 / 8  # of the room, left for copies that run beside the computation
 
 
@@ -34,7 +33,7 @@ def plan(graph: Graph, real: int, limits: Limits) -> Plan | Shortfall:
     if max(ample.peaks(), default=0) <= limits.room:
         return ample.plan(limits.room)
     best, timelines = _search(timeline, limits.room, spills=False), [timeline]
-    if (best is None or any(node.batch == 1 for node in graph.nodes)) and _has_long_sweeps(timeline):
+    if (best is None or any(node.batch == 1 for node in graph.nodes)) and timeline.has_long_sweeps:
         timelines.append(Timeline(graph, real, limits, cuts_of(graph)))
         found = [_search(timelines[-1], limits.room, spills=False), best]
         best = min(filter(None, found), key=lambda candidate: candidate.seconds, default=None)
@@ -48,12 +47,6 @@ def plan(graph: Graph, real: int, limits: Limits) -> Plan | Shortfall:
             return Shortfall(least, best.crowded())
         best.widened(limits.room)
     return best.plan(limits.room)
-
-
-def _has_long_sweeps(timeline: Timeline) -> bool:
-    """Between BatchNorm layers there is nothing to gain by cutting."""
-    backward = (timeline.born[index] for index in timeline.born if timeline.nodes[index].backward)
-    return max(Counter(backward).values(), default=0) > _LONG
 
 
 def _deepest(timeline: Timeline) -> int:

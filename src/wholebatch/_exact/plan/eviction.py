@@ -21,6 +21,8 @@ from wholebatch._exact.plan.timeline import Timeline
 
 # Keeping nothing at all costs the square of the depth. These allow that for 25 layers, and beyond them set the floor.
 _MOST_NODES, _MOST_RUNS = 8000, 2.5  # nodes in all sweeps: so many, and so many more for each node
+# Nodes to look at in pricing evictions, for each node and edge. An unrolled loop with nothing kept takes their square.
+_MOST_LOOKS = 150
 
 
 class Style(NamedTuple):
@@ -64,6 +66,7 @@ class Evictor:
         self.queue: list[tuple[float, int]] = []  # a score that is no higher than the true one, and the value
         self._cut_of: dict[int, Cut] = {}  # of the values that have left the device
         self.now, self.seconds = 0, 0.0
+        self._looks = _MOST_LOOKS * timeline.size if timeline.has_long_sweeps else math.inf  # that are left
 
     def schedule(self, most_seconds: float = math.inf) -> Schedule | None:
         """None if it does not fit, or would be slower than that."""
@@ -155,7 +158,7 @@ class Evictor:
             return True
         gauge = _Gauge(self, draft, cuts)
         evicted: list[tuple[int, Draft, bool]] = []
-        while gauge.is_over() and (found := self._cheapest()) is not None:
+        while gauge.is_over() and self._looks > 0 and (found := self._cheapest()) is not None:
             evicted.append((found[0], self.used_in[found[0]], found[1]))
             self._evict(*found)
             gauge.note(found[0])
@@ -172,7 +175,7 @@ class Evictor:
             return True
         # Every value that could go has gone, and what the sweep itself reads is too much.
         inputs = [value for value in draft.frees if value in stages.maker or self.style.spills]
-        if not inputs:
+        if not inputs or self._looks <= 0:
             return False
         for value in draft.spills:
             self.spilled.remove(value)
@@ -255,6 +258,7 @@ class Evictor:
                     ]
                     price += self.style.downstream * timeline.again[index] if gone else 0
                     waiting += gone
+        self._looks -= len(seen)
         return min(price, spill), spill < price
 
     def _has_run(self, index: int) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ _CPU = Machine(1e11, 1e10, 4e-4, 24)  # two cores of a Xeon. A call also costs t
 _GPU = Machine(1e14, 9e11, 3e-5, 8)  # an RTX 4090 or an A100, by published throughputs
 _SPILL = {"host": 2e10, "disk": 1e9}  # bytes a second: PCIe 4, and an SSD
 _FUSED = 0.5  # of a light operator's traffic and launch that is left when it shares a kernel: usually two or three do
+_LONG = 12  # backward nodes in one sweep. Between BatchNorm layers there are fewer, and nothing to gain by cutting
 _NEAR = 8  # operators, from a value back to a smaller one that is worth keeping in its place
 
 
@@ -53,6 +54,8 @@ class Timeline:
         self.born: dict[int, int] = {}  # when each node first runs
         self.waits: set[int] = set()  # values that wait for something that is not forecast
         self._keep_everything()
+        backward = Counter(now for index, now in self.born.items() if self.nodes[index].backward)
+        self.has_long_sweeps = bool(cuts) or max(backward.values(), default=0) > _LONG  # or had, before the cuts
         self._sources: dict[bool, dict[int, list[int]]] = {}
         self.reach = self._reach()
 

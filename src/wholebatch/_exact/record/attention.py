@@ -17,6 +17,8 @@ from torch import Tensor
 
 from wholebatch._errors import WholebatchError
 from wholebatch._exact import rules
+from wholebatch._exact.graph.calls import Call
+from wholebatch._exact.graph.layout import Split
 from wholebatch._exact.record import draws
 from wholebatch._exact.record.recording import Recording
 from wholebatch._exact.record.standins import is_split, mark_of, tensors_in
@@ -24,7 +26,7 @@ from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import Operator, known_operator
 from wholebatch._torch import storage
 
-_DRAWN = "_wholebatch_drawn"  # on the storage of the seed that backward is given: the real one, and the batch
+_DRAWN = "_wholebatch_drawn"  # on the storage of the seed that backward is given: the real one, and the samples
 _KERNELS = [f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")]
 _RESULTS = "out", "logsumexp", "cum_seq_q", "cum_seq_k", "max_q", "max_k", "philox_seed", "philox_offset"
 
@@ -76,16 +78,22 @@ def _backward_of(kernel: Operator) -> Operator:
     return dataclasses.replace(kernel, target=run, random=True, rule=rule)
 
 
+def _start_of(call: Call) -> Start:
+    """Which rows make each sample. Each draws by its number, so backward must take the same."""
+    (query,) = (read for read in call.reads if read.position[0] == "query")
+    return Start(query.position, call.batch, query.split or Split(0))
+
+
 def _forward(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> Any:
-    query, budget = arguments["query"], recorder.scope.options.budget
-    if not (
-        arguments.get("dropout_p") and budget and is_split(mark_of(query)) and query.device.type in ("cuda", "cpu")
-    ):
+    inputs = [arguments[key] for key in ("query", "key", "value")]
+    if not (arguments.get("dropout_p") and recorder.scope.options.budget and inputs[0].device.type in ("cuda", "cpu")):
+        return NotImplemented
+    if not any(is_split(mark_of(x)) for x in inputs):
         return NotImplemented
     results = draws.draw(recorder, _forward_of(operator), arguments)
     if is_split(mark := mark_of(results[0])):
         seed, binding = results[_results_of(operator.name).index("philox_seed")], mark.value.maker
-        setattr(storage.storage_of(seed), _DRAWN, (binding.seed, binding.call.batch))
+        setattr(storage.storage_of(seed), _DRAWN, (binding.seed, _start_of(binding.call)))
     return results
 
 
@@ -93,14 +101,14 @@ def _backward(recorder: Recording, operator: Operator, arguments: dict[str, Any]
     seed: Tensor | None = arguments["philox_seed"]
     if seed is None or (drawn := getattr(storage.storage_of(seed), _DRAWN, None)) is None:
         return NotImplemented
-    again, start = _backward_of(operator), Start(("query", None), drawn[1])
+    again, start = _backward_of(operator), drawn[1]
     if (results := recorder.defer(again, arguments, start)) is NotImplemented:  # a gradient is split some other way
         recorder.pending.read(tensors_in(arguments.values()), f"`{operator.name}` needs all of it")
         results = recorder.defer(again, arguments, start)
     binding = None if results is NotImplemented else mark_of(results[0]).value.maker
-    if binding is None or binding.call.batch != drawn[1]:
+    if binding is None or _start_of(binding.call) != start:
         raise WholebatchError(
-            f"attention with dropout {recorder.scope.place()} cannot draw as its forward did, for {drawn[1]} samples. "
+            f"attention with dropout {recorder.scope.place()} cannot draw as it did, for {start.batch} samples. "
             "Call backward before the next forward, or use torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
         )
     binding.seed = drawn[0]

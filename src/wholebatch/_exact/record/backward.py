@@ -23,7 +23,7 @@ from wholebatch._exact.record.recording import Recording
 from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.record.standins import Buffer, StandIn, make_real, mark_of, tensors_in
 from wholebatch._torch import dispatch, nodes
-from wholebatch._torch.recomputation import is_a_checkpoints, is_recomputing
+from wholebatch._torch.recomputation import is_a_checkpoints, is_unpacking
 
 # Keys in a node's metadata, so that a graph that is kept for a second backward pass is not hooked twice.
 _DELIVERS, _GUARDED = "wholebatch delivers", "wholebatch guards"
@@ -50,7 +50,7 @@ class Pass:
         self.nested = self._outer() is not None
         self.is_computed = False  # every gradient is real
         # Under `create_graph=True` it is more of the forward: its results may stay put off, until the block needs them.
-        creates_graph = torch.is_grad_enabled() and not is_recomputing()
+        creates_graph = torch.is_grad_enabled() and not (nodes.is_custom(nodes.running()) or is_unpacking())
         self.continues = creates_graph and inherited and not (self.nested or recorder.scope.synchronised)
         self.ours: set[Any] = set()
         self.last: dict[int, tuple[int, Any]] = {}  # for each block: its last node's priority, and the hook there

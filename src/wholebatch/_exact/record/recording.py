@@ -78,8 +78,9 @@ class Recording(dispatch.Mode):
             x.requires_grad or any(p.requires_grad for p in module.parameters(False))
         )
         ledger.allowance.recall((id(module), x.shape, x.dtype, torch.is_grad_enabled()))
-        if scope.options.budget is not None and not self.pending.deferring:
-            scope.grain = int(start.batch > 1)  # a step's first layer shows whether it has only one sample
+        ledger.samples = ledger.samples or start.batch
+        if scope.options.budget is not None:
+            scope.grain = int(ledger.samples > 1)
         if start.batch <= scope.grain or scope.unsplit:
             return None
         if start.batch == 1:

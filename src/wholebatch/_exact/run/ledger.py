@@ -109,6 +109,7 @@ class Ledger:
         self.trains = self.looked_ahead = False
         self.whole: dict[tuple[str, str, str], int] = {}
         self.weights: set[int] = set()  # the parameters' numbers of elements
+        self.samples = 0  # at its first layer
         self.learners = 0  # parameters that need a gradient
         self._saved: list[_Saved] = []
 

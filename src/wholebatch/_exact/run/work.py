@@ -45,7 +45,7 @@ class Work:
 
     def _nodes(self) -> tuple[Any, ...]:
         """In plain tuples, and in plain loops: this is all that a repeated step spends on its graph."""
-        numbers, nodes = self.numbers, []
+        numbers, nodes, weights = self.numbers, [], set[int]()
         for binding in self.bindings:
             reads: list[int | None] = []
             for value in binding.inputs:
@@ -53,9 +53,11 @@ class Work:
             for reference in binding.outputs:
                 value = reference()
                 reads.append(None if value is None or value.maker is None else numbers.setdefault(value, len(numbers)))
-            nodes.append(
-                (binding.call, binding.options.microbatch, binding.backward, binding.ran, binding.learns, *reads)
-            )
+            learns = 0
+            if binding.learns and binding.parameter not in weights:  # one that a loop uses again has one gradient
+                learns = binding.learns
+                weights.add(binding.parameter)
+            nodes.append((binding.call, binding.options.microbatch, binding.backward, binding.ran, learns, *reads))
         return tuple(nodes)
 
     def _slots(self, asked: set[Value], options: Options, ledger: Ledger) -> tuple[Any, ...]:
