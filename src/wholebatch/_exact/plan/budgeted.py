@@ -59,8 +59,8 @@ def _search(
 ) -> _Candidate | None:
     def attempt(style: Style) -> bool:
         nonlocal best
-        schedule = Evictor(timeline, room * (1 - free), style).schedule(best.seconds if best else math.inf)
-        found = None if schedule is None else _Candidate(timeline, schedule, style).widened(room)
+        found = _fitted(timeline, room * (1 - free), style, best.seconds if best else math.inf)
+        found = found and found.widened(room)
         better = found is not None and (best is None or found.seconds < best.seconds)
         best = found if better else best
         return better
@@ -84,6 +84,13 @@ def _search(
     return best
 
 
+def _fitted(timeline: Timeline, room: float, style: Style, most_seconds: float = math.inf) -> _Candidate | None:
+    """A late eviction can change the micro-batches that an earlier sweep is given, so the whole is measured again."""
+    schedule = Evictor(timeline, room, style).schedule(most_seconds)
+    found = None if schedule is None else _Candidate(timeline, schedule, style)
+    return found if found is not None and max(found.peaks(), default=0) <= room else None
+
+
 def _ample(timeline: Timeline, halvings: int) -> _Candidate:
     """Keeps everything."""
     schedule = Evictor(timeline, math.inf, Style(halvings)).schedule()
@@ -102,9 +109,8 @@ def _floor(timeline: Timeline) -> tuple[int, _Candidate]:
     while high - low > max(high / (5 if large else 32), 1):
         room = int(math.sqrt(max(low, 1) * high)) + 1
         for other in (style, style._replace(far=not style.far))[: 2 - large] if room < high else ():
-            if (schedule := Evictor(timeline, room, other).schedule()) is not None:
-                best, style = _Candidate(timeline, schedule, other), other
-                high = min(max(best.peaks()), room)
+            if (found := _fitted(timeline, room, other)) is not None:
+                best, style, high = found, other, max(found.peaks())
                 break
         else:
             low = room
