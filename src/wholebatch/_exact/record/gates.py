@@ -88,13 +88,13 @@ class Gates:
             dispatch.remove(lambda mode: mode is self._recorder)
 
     @dispatch.never_compiled
-    def _is_outermost(self, module: nn.Module) -> bool:
+    def _is_outermost(self) -> bool:
         recorder = self._recorder
         if nodes.task() != self._task or dispatch.is_tracing():
             return False
         if not recorder.is_open() or not (self.away or recorder in dispatch.modes()):  # by Ctrl-C, or in a worker
             self.remove()
-        return bool(self.members) and recorder.scope.owns(module)
+        return bool(self.members)
 
     @dispatch.never_compiled
     def _enter(self, module: nn.Module, args: Any, kwargs: Any, compiling: bool) -> tuple[fits.Call, fits.Fit | None]:
@@ -132,7 +132,7 @@ class Gates:
     @dispatch.passes_through
     def through(self, module: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         compiling, ledger = bool(dispatch.compiler_callback()), self._recorder.scope.ledger
-        if self.inside or not self._is_outermost(module):
+        if self.inside or not self._is_outermost():
             # The compiler would skip each frame under the recorder, and some versions would never compile those again.
             recorded = compiling and not self.away
             return unrecorded.measure(ledger, None, run, args, kwargs) if recorded else run(*args, **kwargs)
