@@ -25,7 +25,12 @@ MUTATIONS = {
         "-count.clamp(min=1)",
         "batchnorm/test_window.py",
     ),
-    "the replay flag": ("_batchnorm/tracker.py", " or is_recomputing()", "", "batchnorm/test_checkpointing.py"),
+    "the replay flag": (
+        "_batchnorm/tracker.py",
+        "is_recomputing() or internals",
+        "internals",
+        "batchnorm/test_checkpointing.py",
+    ),
     "the gradient through the moments": (
         "_exact/record/batchnorm.py",
         '"sum_dy_xhat": totals[1]}',
@@ -47,8 +52,8 @@ MUTATIONS = {
     ),
     "the snapshot of a real tensor": (
         "_exact/record/deferral.py",
-        "pending.snapshots.take(tensor := tensors[index], scope, backward, not aside)",
-        "tensor := tensors[index]",
+        "pending.snapshots.take(tensor, scope, backward, not aside, saved)",
+        "tensor",
         "exact/test_cases.py",
     ),
     "the copy before a write in place": (
@@ -65,7 +70,7 @@ MUTATIONS = {
     ),
     "a draw that does not depend on the plan": (
         "_exact/lower/lowering.py",
-        "samples > call.grain",
+        "samples > max(call.grain, 1)",
         "False",
         "exact/test_budget.py::test_dropout_is_drawn_alike_however_it_is_recomputed",
     ),
