@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import wholebatch as wb
 from support.networks import Chain, images
 from support.twins import FORMS, Small, agree, data, microbatches, whole_run
+from wholebatch._exact.run.ledger import ledger_of
 from wholebatch._torch import flags
 
 each_form = pytest.mark.parametrize("form", FORMS)
@@ -203,7 +204,7 @@ def test_a_batch_that_has_no_alias_is_not_copied(make, learns):
     model, x = make().requires_grad_(learns), images().clone()
     with wb.exact(model, 2):
         y = model(x)
-        assert not wb.explain(model).peak_bytes
+        assert not ledger_of(model).copied
     assert y.isfinite().all()
 
 
