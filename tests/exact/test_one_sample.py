@@ -10,6 +10,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 import wholebatch as wb
 from exact.test_programs import LINES, SEEDS, Program, training
@@ -252,3 +254,69 @@ def test_a_random_program_on_one_sample(device, seeds, monkeypatch, tmp_path):
             assert ran, "nothing was put off"
         except Exception as error:
             raise AssertionError(f"seed {seed}: {model.lines}") from error
+
+
+BLOCKS = {
+    "LayerNorm": lambda: (nn.Linear(16, 16), nn.LayerNorm(16), nn.GELU()),
+    "BatchNorm": lambda: (nn.Linear(16, 16), nn.BatchNorm1d(64), nn.ReLU(inplace=True)),
+    "dropout": lambda: (nn.Linear(16, 16), nn.Dropout(0.1)),
+}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("layers", BLOCKS)
+def test_a_models_own_checkpoints_cost_nothing(layers, reentrant, autocast):
+    def step(run):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(16, 16), *(repeated(BLOCKS[layers], 3) for _ in range(6)))
+        with Kernels() as kernels, wb.exact(model, memory=2_000_000):
+            with torch.autocast("cpu", enabled=autocast):
+                x = model[0](randn(32, 64, 16).float())
+                for block in model[1:]:
+                    x = run(block, x)
+                x = x.float().square().mean()
+            x.backward()
+        return sum(kernels.rows["addmm"]), [p.grad for p in model.parameters()] + list(model.buffers())
+
+    (rows, found), (plain, expected) = step(functools.partial(checkpoint, use_reentrant=reentrant)), step(nn.Module.__call__)
+    assert rows == plain
+    torch.testing.assert_close(found, expected, **{"rtol": 1.6e-2, "atol": 1e-3} if autocast else {})
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputation_sees_a_weight_that_has_changed_as_stocks_does(reentrant):
+    def loop(model, call):
+        x = model[0](randn(32, 64, 16))
+        total = checkpoint(model[1:], x, use_reentrant=reentrant).square().mean()
+        model[2].weight.data.mul_(2)
+        total.backward()
+
+    agree(functools.partial(FORMS[2], microbatch=None, memory=600_000), repeated(dense, 4), loop)
+
+
+def test_a_hook_on_a_weights_node_sees_its_gradient_under_a_reentrant_checkpoint():
+    def loop(model, call):
+        seen, weight = [], model[2].weight
+        node = torch.autograd.graph.get_gradient_edge(weight).node
+        node.register_hook(lambda *_: seen.append(weight.grad.clone()))
+        checkpoint(model[1:], model[0](randn(32, 64, 16)), use_reentrant=True).square().mean().backward()
+        return seen
+
+    agree(functools.partial(FORMS[2], microbatch=None, memory=900_000), repeated(dense, 4), loop)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.parametrize("norm", [nn.Identity, nn.LayerNorm])
+@pytest.mark.parametrize("way", ["jvp", "dual"])
+def test_a_forward_mode_derivative(way, norm):
+    def step(model):
+        if way == "jvp":
+            y, slope = torch.func.jvp(model, (x,), (direction,))
+        else:
+            with forward_ad.dual_level():
+                y, slope = forward_ad.unpack_dual(model(forward_ad.make_dual(x, direction)))
+        (y - slope.detach() + slope.sin()).square().sum().backward()
+
+    x, direction = randn(32, 64, 16), randn(32, 64, 16).flip(0)
+    fits(1 / 2, repeated(lambda: (*dense(), norm(16)), 6), step)

@@ -84,6 +84,12 @@ def is_transforming() -> bool:
     return bool(_are_functorch_transforms_active()) or torch.autograd.forward_ad._current_level >= 0
 
 
+def is_transforming_otherwise() -> bool:
+    """Whether any transform but `jvp` is active. Forward-mode derivatives are only more operators, in the same order."""
+    stack = torch._C._functorch.get_interpreter_stack() if _are_functorch_transforms_active() else ()
+    return any(level.key() != torch._C._functorch.TransformType.Jvp for level in stack or ())
+
+
 is_wrapping: Callable[[], bool] = _are_functorch_transforms_active
 
 

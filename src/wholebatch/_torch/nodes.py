@@ -87,3 +87,11 @@ def early_hook(hook: Callable[[Any], None]) -> Callable[[Any], None]:
 
 def at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_unwatched_weight(leaf: Any) -> bool:
+    """Whether it writes a parameter's `.grad`, and no Python is told when it has."""
+    after = leaf.register_hook(lambda *_: None)  # a node's hooks share one dictionary
+    hooks = len(after.hooks_dict_ref())
+    after.remove()
+    return hooks == 1 and type(leaf.variable) is torch.nn.Parameter and not has_hooks(leaf.variable)

@@ -16,13 +16,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wholebatch._distributed import ranks
 from wholebatch._exact.record import extensions
 from wholebatch._exact.record.hooks import RESUMES, Hooks
 from wholebatch._exact.record.order import Edges, Order
 from wholebatch._exact.record.recording import Recording
 from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.record.standins import Buffer, StandIn, make_real, mark_of, tensors_in
-from wholebatch._torch import dispatch, nodes
+from wholebatch._torch import dispatch, nodes, regions
 from wholebatch._torch.recomputation import is_a_checkpoints, is_unpacking
 
 # Keys in a node's metadata, so that a graph that is kept for a second backward pass is not hooked twice.
@@ -56,6 +57,11 @@ class Pass:
         self.last: dict[int, tuple[int, Any]] = {}  # for each block: its last node's priority, and the hook there
         self._delayed: list[Any] = self._outer()._delayed if self.nested else []  # both may reach one parameter
         self._orders: dict[int, Order] = {}  # by the floor of each block
+        # A reentrant checkpoint's pass would end by writing `.grad`, and so by computing. That waits if nothing can tell.
+        self.late: list[tuple[Any, Tensor]] = self._outer().late if self.nested else []
+        self.may_be_late = recorder.scope.options.budget is not None and not ranks.is_running()
+        if self.nested:
+            self.may_be_late = self._outer().may_be_late and is_a_checkpoints(regions.position().replaying)
         passes[self.task], recorder.pending.backward = self, weakref.ref(self)
         nodes.at_end_of_backward(self._finish)
 
@@ -87,7 +93,8 @@ class Pass:
         for leaf in leaves:
             if _DELIVERS not in leaf.metadata:
                 leaf.metadata[_DELIVERS] = leaf.register_prehook(_before_accumulating)
-        self._delayed += leaves
+        # A reentrant checkpoint's input is gone after its own pass. Holding it would keep its gradient wanted.
+        self._delayed += [leaf for leaf in leaves if not (self.nested and _stand_ins([leaf.variable]))]
         if not sharded:
             self._postpone(root, edges, leaves, floor, scope)
         if not self.inherited:
@@ -105,6 +112,7 @@ class Pass:
         # among ranks, whose hooks may differ: DDP must send each gradient at the same point on all.
         ordered = any(nodes.has_hooks(leaf.variable) for leaf in leaves)  # a reentrant checkpoint writes its own
         stops = [node for node in edges if nodes.is_hooked(node) or (ordered and is_a_checkpoints(node))]
+        self.may_be_late &= not stops and not ordered
         lowest = min(map(nodes.priority, edges))
         spare = range(max(lowest - len(leaves), 0), lowest) if self.nested else scope.spare
         self._orders.setdefault(floor, Order(floor, spare)).add(root, edges, [] if scope.synchronised else stops)
@@ -120,6 +128,8 @@ class Pass:
                 hook.remove()
         if not (self.nested or self.continues):
             self.recorder.pending.end(after_backward=True)
+            while self.late:
+                dispatch.under(None, *self.late.pop())
             if not self.inherited:  # under create_graph=True, the gradients have a history of their own
                 self.recorder.hook_results(always=True)
             extensions.stop()
@@ -171,14 +181,19 @@ def _restore(leaf: Any) -> None:
         handle.remove()
 
 
-def _before_accumulating(gradients: Any) -> None:
+def _before_accumulating(gradients: Any) -> Any:
     found, leaf = passes.get(nodes.task()), nodes.running()
+    if found and found.nested and found.may_be_late and _stand_ins(gradients) and nodes.is_unwatched_weight(leaf):
+        found.late.append((leaf, gradients[0]))
+        return (None,)
     idle = found is not None and found.is_computed and found.recorder.pending.is_idle
     if idle and StandIn not in map(type, (*gradients, leaf.variable.grad)):  # each operator would only be passed on
         extensions.stop()
-        return dispatch.leave_for_this_node()
+        dispatch.leave_for_this_node()
+        return None
     if found is None:  # nothing else will
         _restore(leaf)
     # The input of a reentrant checkpoint is a leaf too, and its gradient goes on to earlier layers.
     if not (_stand_ins([leaf.variable]) and dispatch.depth()):
         _real_gradients((gradients, leaf.variable.grad))
+    return None

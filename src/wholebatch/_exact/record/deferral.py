@@ -9,14 +9,14 @@ from torch import Tensor
 
 from wholebatch._exact.graph.calls import BLIND, PASSES, RESULT, Call
 from wholebatch._exact.graph.layout import Layout
-from wholebatch._exact.record import starts
+from wholebatch._exact.record import repeats, starts
 from wholebatch._exact.record.cursor import Source, tensors_by_position
 from wholebatch._exact.record.pending import Pending
 from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.record.standins import MARK, Buffer
 from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import Operator
-from wholebatch._exact.run.values import Binding
+from wholebatch._exact.run.values import Binding, Value
 from wholebatch._torch.storage import base_of, storage_of
 
 
@@ -60,20 +60,29 @@ def defer(
     layout = call.made[0].layout
     aside = layout.described["cuda"] and pending.streams.note(layout.device)
     scope.crosses_streams |= aside or (layout.described["cuda"] and layout.device != scope.ledger.device)
-    inputs, learns, parameter = [], 0, 0
-    for index, read in zip(reads, call.reads, strict=True):
-        if marks[index] is not None:
-            inputs.append(marks[index].value)
-            continue
-        tensor = tensors[index]
-        saved = not (backward or tensor.requires_grad) and _saves_inputs(call, tensors)
-        inputs.append(pending.snapshots.take(tensor, scope, backward, not aside, saved))
-        if read.split is None:
-            learns, parameter = learns + tensor.nbytes * tensor.requires_grad, parameter or id(base_of(tensor))
-    numbers = tuple(map(arguments.__getitem__, call.numbers))
-    binding = Binding(call, inputs, numbers, scope.options, backward)
-    binding.learns, binding.parameter = learns, parameter
-    values = binding.make(loose and (split or not fed) and (start is None or grows))
+    numbers, ledger = tuple(map(arguments.__getitem__, call.numbers)), scope.ledger
+    binding, values, seed = None, None, pending.seed * call.random
+    # All blanks of a shape are one value, since a recomputation could not tell which of them it repeats.
+    if ledger.first_passes and (torch.is_grad_enabled() if backward else not reads and repeats.may_be_repeated()):
+        given = [tensors[index] if marks[index] is None else marks[index].value for index in reads]
+        values = repeats.values_of(ledger, call, given, numbers, seed)
+    if values is None:
+        inputs: list[Value | Tensor] = []
+        learns = parameter = 0
+        for index, read in zip(reads, call.reads, strict=True):
+            if marks[index] is not None:
+                inputs.append(marks[index].value)
+                continue
+            tensor = tensors[index]
+            saved = not (backward or tensor.requires_grad) and _saves_inputs(call, tensors)
+            inputs.append(pending.snapshots.take(tensor, scope, backward, not aside, saved))
+            if read.split is None:
+                learns, parameter = learns + tensor.nbytes * tensor.requires_grad, parameter or id(base_of(tensor))
+        binding = Binding(call, inputs, numbers, scope.options, backward)
+        binding.learns, binding.parameter, binding.seed = learns, parameter, seed
+        values = binding.make(loose and (split or not fed) and (start is None or grows))
+        if not backward and repeats.may_be_repeated() and scope.options.budget is not None:
+            repeats.note(ledger, binding)
     for value, made in zip(values, call.made, strict=True) if operator.written else ():
         if made.read is not None:
             marks[reads[made.read]].hold(value)
@@ -82,8 +91,9 @@ def defer(
         results.append(
             pending.stand_in(values[item], scope, backward) if type(item) is int else _other(item, arguments)
         )
-    scope.ledger.note_put_off(call.cost)
-    pending.add(binding, values)
+    ledger.note_put_off(call.cost)
+    if binding is not None:
+        pending.add(binding, values)
     return tuple(results) if call.is_tuple else results[0]
 
 

@@ -10,13 +10,14 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import weakref
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from wholebatch._exact.plan.allowance import DRAWN_WHOLE
-from wholebatch._exact.record import starts
+from wholebatch._exact.record import repeats, starts
 from wholebatch._exact.record.recording import Recording
 from wholebatch._exact.record.standins import is_split, mark_of, tensors_in
 from wholebatch._exact.rules.calls import Start
@@ -40,21 +41,21 @@ def draw(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> 
     state = dispatch.under(None, _fingerprint, device, generator)
     key = state, operator, *(x.shape for x in tensors)
     known = [scope.draws[key] for scope in recorder.pending.scopes if key in scope.draws]
-    # A checkpoint may be recomputed under another block, or under none. Only whole draws are then sure to agree.
-    whole = known[0] is None if known else not any(map(_descends_from_a_layer, tensors)) or any(regions.position())
+    whole = known[0] is None if known else not any(map(_descends_from_a_layer, tensors)) or _may_escape(recorder)
     if not known and not whole and _is_affordable(recorder, tensors if operator.heavy else tensors[:1]):
         whole = True
-    if whole and (result := _beside(recorder, operator, arguments)) is not NotImplemented:
+    if whole and (result := _beside(recorder, operator, arguments, key)) is not NotImplemented:
         _remember(recorder, key, None)
         return result
     given = arguments if whole or not known else _split_again(recorder, arguments, *known[0])
+    recorder.pending.seed = state
     result = NotImplemented if whole else recorder.defer(operator, given)
     how = None
     if result is NotImplemented:
         result = recorder.run_whole(operator, arguments)
     else:
         mark = mark_of(tensors_in([result])[0])
-        mark.value.maker.seed, how = state, (mark.value.maker.call, weakref.ref(mark.scope))
+        how = mark.value.maker.call, weakref.ref(mark.scope)
         recorder.scope.ledger.fits.splits = True
         dispatch.under(None, lambda: torch.empty(1, device=device).uniform_(generator=generator))  # the state moves on
         for name in operator.written:
@@ -82,6 +83,13 @@ def _from_a_shape(recorder: Recording, operator: Operator, arguments: dict[str, 
 EXPANSIONS = dict.fromkeys(("rand", "randn"), _from_a_shape)
 
 
+def _may_escape(recorder: Recording) -> bool:
+    """A checkpoint around the block is recomputed under another block, or under none. Only whole draws then agree."""
+    enclosing, replaying = regions.position()
+    inside = recorder.scope.options.budget is not None and not recorder.scope.is_in_a_checkpoint
+    return replaying is not None or not all(inside and regions.repeats_faithfully(region) for region in enclosing)
+
+
 def _remember(recorder: Recording, key: Any, how: Any) -> None:
     draws = recorder.scope.draws
     draws[key] = how
@@ -101,7 +109,7 @@ def _is_affordable(recorder: Recording, like: list[Tensor]) -> bool:
     return ledger.drawn <= DRAWN_WHOLE * ledger.allowance.limit(ledger.unsplit_peak)
 
 
-def _beside(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> Any:
+def _beside(recorder: Recording, operator: Operator, arguments: dict[str, Any], draw: Hashable) -> Any:
     """Draws whole, but leaves a split argument split, if the draw does not depend on its values."""
     key, *_ = arguments
     x, tensors = arguments[key], tensors_in(arguments.values())
@@ -113,9 +121,15 @@ def _beside(recorder: Recording, operator: Operator, arguments: dict[str, Any]) 
         return NotImplemented
     blank = recorder.run_whole(known_operator(_EMPTY_LIKE), {"self": x})
     drawn = recorder.run_whole(operator, arguments | {key: blank})
+    numbers = drawn[1] if operator.name == "native_dropout" else drawn
+    if recorder.scope.options.budget is not None:
+        draw = draw, numbers.dtype, numbers.stride(), *(item for name, item in arguments.items() if name != key)
+        drawn = repeats.once(recorder.scope.ledger, draw, None, lambda: numbers, recorder.pending.backward() is not None)
+    else:
+        drawn = numbers
     if operator.name == "native_dropout":
         scale = 1 / (1 - arguments["p"]) if arguments["p"] < 1 else 0.0
-        return recorder.call(known_operator(_MASK), {"grad_output": x, "mask": drawn[1], "scale": scale}), drawn[1]
+        return recorder.call(known_operator(_MASK), {"grad_output": x, "mask": drawn, "scale": scale}), drawn
     return recorder.call(known_operator(_COPY), {"self": x, "src": drawn}) if operator.written else drawn
 
 

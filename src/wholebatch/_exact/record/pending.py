@@ -35,6 +35,7 @@ class Pending:
         self.deferring = False  # Python may hold a stand-in
         self.used = False  # it has made one
         self.cursor, self.snapshots, self.streams = Cursor(), Snapshots(), Streams()
+        self.seed = 0  # for the random operator that is being recorded
         self.updates: list[updates.Update] = []
         self.backward: Callable[[], Any] = lambda: None  # a weak reference to the backward pass being recorded
         self._sums: list[weakref.ref[Binding]] = []

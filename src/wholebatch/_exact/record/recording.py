@@ -26,6 +26,7 @@ from wholebatch._torch import dispatch, internals, nodes, storage
 
 _MOST_CALLS = 8  # of the model with no backward pass, before what they returned is computed: SwAV takes 8 views
 _FEWEST_TO_PRUNE = 4096
+_BLIND, _META = ("is_same_size", "_has_same_storage_numel"), torch.device("meta")  # forward-mode derivatives ask these
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -113,7 +114,11 @@ class Recording(dispatch.Mode):
     def run_whole(self, operator: Operator, arguments: dict[str, Any]) -> Any:
         if operator.communicates:
             self.pending.flush()
-        if operator.name in rules.making.NAMES and not operator.written:  # it never looks at the values
+        blind = operator.name in _BLIND or (operator.name == "_to_copy" and arguments.get("device") == _META)
+        if (blind or operator.name in rules.making.NAMES) and not operator.written:  # it never looks at the values
+            if blind and "device" in arguments:  # its kernel would be handed no memory
+                like = torch.empty_like(arguments["self"], device=_META)
+                arguments = arguments | {"self": like}
             return dispatch.under(None, self.run_now, operator, (), arguments, [])
         tensors = tensors_in(arguments.values())
         if waiting := [tensor for tensor in tensors if mark_of(tensor) is not None]:

@@ -15,7 +15,7 @@ from torch import nn
 
 from wholebatch._exact.plan.budget import Options
 from wholebatch._exact.run.ledger import Ledger
-from wholebatch._torch import dispatch, internals, nodes
+from wholebatch._torch import dispatch, internals, nodes, regions
 
 _PACKAGE = str(Path(__file__).parents[2])
 _LARGE = 16 * 2**20  # bytes. A smaller tensor will not decide whether a step fits on any GPU
@@ -63,6 +63,7 @@ class Scope:
         self.batches: dict[int, None] = {}  # the latest numbers of samples at which splitting started
         self.buffers: list[weakref.ref[Any]] = []  # behind the stand-ins
         self.draws: dict[Any, Any] = {}  # how each state of a generator was drawn from
+        self.is_in_a_checkpoint = any(regions.position())
         self.synchronised = False
         self.crosses_streams = False  # or devices
         self._members: dict[int, tuple[weakref.ref[nn.Module], bool]] = {}  # whether each is the model's

@@ -35,7 +35,7 @@ def is_small(nbytes: int, scope: Scope, backward: bool) -> bool:
 def is_allowed(device: torch.device) -> bool:
     """False under whatever must see each operator run."""
     capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    return not (capturing or dispatch.is_tracing() or internals.is_transforming())
+    return not (capturing or dispatch.is_tracing() or internals.is_transforming_otherwise())
 
 
 def at_layer(key: str, x: Tensor, axis: int, leading: int | None) -> Start | None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from wholebatch._exact.graph.calls import Cost
+from wholebatch._exact.record import repeats
 from wholebatch._exact.record.cursor import is_plain
 from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.record.standins import tensors_in
@@ -34,14 +36,20 @@ def run(
     """The next batch may be loaded while a step is open. That is not the step's, unless the step goes on to read it."""
     ledger, inputs = scope.ledger, list(filter(_has_memory, tensors))
     # Autocast does this for every layer, and looking up the call stack would take longer than the cast.
-    casts = operator.name == "_to_copy" and type(tensors[0]) is nn.Parameter and torch.is_grad_enabled()
-    ours = backward or casts or any(map(ledger.is_counted, inputs)) or scope.is_in_forward()
+    casts = operator.name == "_to_copy" and bool(tensors) and type(tensors[0]) is nn.Parameter
+    ours = backward or (casts and torch.is_grad_enabled()) or any(map(ledger.is_counted, inputs)) or scope.is_in_forward()
     if ours:
         for tensor in inputs:
             ledger.adopt(tensor)
         if scope.options.budget is not None:  # its results are guessed to be no larger than twice an input
             room.leave_free(ledger, 2 * max([0, *[x.nbytes for x in inputs]]), not backward)
-    result = dispatch.run(operator.target, args, kwargs)
+    make = partial(dispatch.run, operator.target, args, kwargs)
+    given = operator.name == "_to_copy" and ours and inputs and (casts or not ledger.is_counted(inputs[0]))
+    if given and scope.options.budget is not None and not scope.unsplit and not args[1:]:
+        settings = tuple(item for item in kwargs.items() if item[0] != "self")
+        result = repeats.once(ledger, settings, inputs[0], make, backward)
+    else:
+        result = make()
     results = list(filter(_has_memory, tensors_in((result,))))
     for tensor in _made(results, inputs):
         if ledger.head_start is not None and tensor.device == ledger.device:
@@ -52,8 +60,8 @@ def run(
     cost = _FREE
     if operator.heavy and results and len(inputs) == len(tensors):
         arguments = dict(zip(operator.arguments, args, strict=False), **kwargs)
-        given = operator.name, operator.cheap, arguments, results, results[0].device, inputs + results
-        cost = dispatch.under(None, costs.cost_of, *given)
+        call = operator.name, operator.cheap, arguments, results, results[0].device, inputs + results
+        cost = dispatch.under(None, costs.cost_of, *call)
     ledger.note_whole_operator(cost)
     if scope.options.budget is not None:
         if scope.unsplit and not ledger.allowance.holds(ledger.unsplit_peak):

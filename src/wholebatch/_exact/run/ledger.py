@@ -28,7 +28,7 @@ from wholebatch._exact.run.spill import Spill
 from wholebatch._exact.run.spill.host import Arena
 from wholebatch._exact.run.summary import Summary, Whole
 from wholebatch._exact.run.tally import Tally, Token
-from wholebatch._exact.run.values import Value
+from wholebatch._exact.run.values import Binding, Value
 from wholebatch._torch import internals, storage
 
 _TOKEN, _BYSTANDER = "_wholebatch_counted", "_wholebatch_bystander"
@@ -112,6 +112,9 @@ class Ledger:
         self.samples = 0  # at its first layer
         self.learners = 0  # parameters that need a gradient
         self._saved: list[_Saved] = []
+        # Of checkpoints: see `record.repeats`.
+        self.first_passes: weakref.WeakValueDictionary[Any, Binding] = weakref.WeakValueDictionary()
+        self.first_wholes: dict[Any, tuple[Tensor | None, Tensor]] = {}
 
     @property
     def awaits_backward(self) -> bool:
@@ -150,13 +153,13 @@ class Ledger:
             self.summary = self.so_far()
             self.reservation.close()
             if not self._left:
-                self._saved = []
+                self._saved, self.first_wholes = [], {}
                 self.allowance.learn(self.unsplit_peak, self.real_peak, trained=self.trains)
                 self.fits.learn(self.summary, self.allowance.holds(self.unsplit_peak))
 
     def fail(self) -> None:
         """The step is over. What is left of it must not be planned with the next."""
-        self.is_open, self._left, self.standins = False, 0, []
+        self.is_open, self._left, self.standins, self.first_wholes = False, 0, [], {}
         self.real_peak, self.allowance.owed = 0, (0, "")
         self.drop_head_start()
         self.reservation.close()
