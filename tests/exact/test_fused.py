@@ -9,10 +9,11 @@ from torch import nn
 from torchvision.ops import SqueezeExcitation
 
 import wholebatch as wb
+from exact.test_tiles import tiled
 from support.oracle import same_step
 from support.twins import Kernels
-from wholebatch._exact.lower import lowering
-from wholebatch._kernels.formula import GATE
+from wholebatch._exact.lower import lines, lowering
+from wholebatch._kernels.formula import CHANNEL, GATE
 
 pytest.importorskip("triton")
 
@@ -34,7 +35,7 @@ PASSES = {"moments", "normalise", "gradient_sums", "input_gradient"}
 @pytest.fixture(autouse=True)
 def fused(monkeypatch):
     """Counts each operator and kind of operand in the kernels of the sweeps that are lowered."""
-    found, kernel = Counter(), lowering._Sweep._kernel
+    found, kernel = Counter(), lines.Lines._kernel
 
     def noting(sweep, group):
         formula = group.compiled.compiled.formula
@@ -43,7 +44,7 @@ def fused(monkeypatch):
 
     wb.set_backend("triton")
     lowering.lowered.cache_clear()
-    monkeypatch.setattr(lowering._Sweep, "_kernel", noting)
+    monkeypatch.setattr(lines.Lines, "_kernel", noting)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     return found
 
@@ -147,3 +148,43 @@ def test_sweeps_run_unfused_if_their_kernels_give_way(fused, monkeypatch):
     check(Block(nn.ReLU), batch(), steps=2)
     lowering.lowered.cache_clear()
     assert not fused
+
+
+class Tokens(nn.Module):
+    """RMSNorm, a gated MLP and GPT-2's GELU, each as transformers writes it."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.gate, self.up, self.down = (nn.Linear(*sizes) for sizes in ((4, 8), (8, 12), (8, 12), (12, 8)))
+        self.weight = nn.Parameter(torch.randn(8))
+
+    def forward(self, x):
+        x = self.first(x)
+        h = self.weight * (x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt())
+        x = x - self.down(nn.functional.silu(self.gate(h), inplace=True) * self.up(h)).neg()
+        return 0.5 * x * (1.0 + torch.tanh(0.8 * (x + 0.044715 * torch.pow(x, 3.0)))) + x.abs().add(1).pow(2.5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings"), [((5, 6, 4), {"microbatch": 2}), ((1, 512, 4), {"memory": 0.5})], ids=str
+)
+def test_the_light_operators_of_a_language_model(shape, settings, fused):
+    model = Tokens().to(DEVICE)
+    same_step(model, copy.deepcopy(model).double(), torch.randn(shape, device=DEVICE), wb.Exact(model, **settings))
+    assert {"square", "cube", "tanh", "tanh_backward", "silu_backward", GATE, CHANNEL} <= fused.keys()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.parametrize("samples", [1, 2])
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, nn.InstanceNorm2d, lambda width: nn.GroupNorm(2, width)])
+def test_norms_on_tiles(norm, samples, layout, fused):
+    layers = (x for _ in range(2) for x in (nn.Conv2d(4, 4, 3, padding=1), norm(4), nn.SiLU()))
+    model = nn.Sequential(*layers, nn.Conv2d(4, 1, 1)).to(DEVICE, memory_format=layout)
+    x = torch.randn(samples, 4, 19, 3).to(DEVICE, memory_format=layout)
+    # On the CPU, stock's InstanceNorm has a wrong gradient for one channels-last sample.
+    oracle = copy.deepcopy(model).to(torch.float64, memory_format=torch.contiguous_format)
+    oracle.register_forward_pre_hook(lambda _, args: args[0].contiguous())
+    with tiled(0, rows=7) as (_, tiles):
+        same_step(model, oracle, x, wb.Exact(model, memory="1GiB"))
+    assert tiles
+    assert fused.keys() >= (PASSES if samples == 1 or norm is nn.BatchNorm2d else set())

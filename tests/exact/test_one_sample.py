@@ -279,7 +279,10 @@ def test_a_models_own_checkpoints_cost_nothing(layers, reentrant, autocast):
             x.backward()
         return sum(kernels.rows["addmm"]), [p.grad for p in model.parameters()] + list(model.buffers())
 
-    (rows, found), (plain, expected) = step(functools.partial(checkpoint, use_reentrant=reentrant)), step(nn.Module.__call__)
+    (rows, found), (plain, expected) = (
+        step(functools.partial(checkpoint, use_reentrant=reentrant)),
+        step(nn.Module.__call__),
+    )
     assert rows == plain
     torch.testing.assert_close(found, expected, **{"rtol": 1.6e-2, "atol": 1e-3} if autocast else {})
 

@@ -131,6 +131,7 @@ STOCK = {name: getattr(aten, name, None) for name in OPERATORS} | {
     "normalise": _normalise,
     "input_gradient": _input_gradient,
     "cast": lambda x: x,
+    "cube": lambda x: x**3,
     "leaky_relu_backward": lambda *operands: aten.leaky_relu_backward(*operands, False),
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "gelu_tanh_backward": lambda dy, x: aten.gelu_backward(dy, x, approximate="tanh"),

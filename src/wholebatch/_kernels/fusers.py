@@ -14,7 +14,7 @@ from wholebatch._kernels.formula import ACTIVATION, OPERATORS, SUMS, Formula, Te
 
 class Fuser(NamedTuple):
     names: Collection[str]  # of the operators that it may take
-    prepare: Callable[[Formula, tuple[int, ...], bool, torch.device], Any]
+    prepare: Callable[[Formula, tuple[int, ...], bool, torch.device, int], Any]
 
 
 def on(device: torch.device) -> Fuser | None:
@@ -43,7 +43,9 @@ class _Normalise(NamedTuple):
         return run
 
 
-def _prepare(formula: Formula, shape: tuple[int, ...], planar: bool, device: torch.device) -> _Normalise | None:
+def _prepare(
+    formula: Formula, shape: tuple[int, ...], planar: bool, device: torch.device, axis: int
+) -> _Normalise | None:
     terms = formula.terms
     first, *rest = (term for term in terms if term.inputs)
     names = [term.name for term in rest]

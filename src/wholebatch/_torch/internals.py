@@ -85,7 +85,7 @@ def is_transforming() -> bool:
 
 
 def is_transforming_otherwise() -> bool:
-    """Whether any transform but `jvp` is active. Forward-mode derivatives are only more operators, in the same order."""
+    """Whether any transform but `jvp` is active. Forward-mode derivatives are only more operators."""
     stack = torch._C._functorch.get_interpreter_stack() if _are_functorch_transforms_active() else ()
     return any(level.key() != torch._C._functorch.TransformType.Jvp for level in stack or ())
 

@@ -20,6 +20,38 @@ RESULT = "result"  # its result alone
 MOMENTS, NORMALISE = "moments", "normalise"  # BatchNorm's two passes
 
 
+POWERS = {1: "cast", 2: "square", 3: "cube"}  # exponents that are part of a call, and no number of it
+
+# A `grain` that says that the step is cut into tiles: the whole batch is one sample, whose rows are split like samples.
+TILED = -1
+TILE = "the rows of the tile"  # in place of an argument
+
+Span = Callable[[int, int], tuple[int, int]]  # from the first row of a result and the one after its last, an input's
+_PROBES = 64
+
+
+class Reach(NamedTuple):
+    """Which of an input's `rows` are read for some of the result's `batch`."""
+
+    rows: int
+    batch: int
+    span: Span
+
+    def of(self, start: int, stop: int) -> tuple[int, int]:
+        """Rows that exist, and at least one. The whole result is given the whole input."""
+        low, high = (0, self.rows) if stop - start == self.batch else self.span(start, stop)
+        low = min(max(low, 0), self.rows - 1)
+        return low, max(min(high, self.rows), low + 1)
+
+    def halo(self) -> tuple[float, float]:
+        """The most that it reads before and after its share of the rows, as shares of them all."""
+        ends = min(_PROBES, self.batch)
+        rows = {*range(ends), *range(self.batch - ends, self.batch), *range(0, self.batch, self.batch // ends)}
+        spans = [(row, *self.of(row, row + 1)) for row in rows]
+        before = max(row / self.batch - low / self.rows for row, low, _ in spans)
+        return max(before, 0), max(0, *(high / self.rows - (row + 1) / self.batch for row, _, high in spans))
+
+
 class Summed(NamedTuple):
     """A result that is combined over the micro-batches: by "add", "mean", "max", "min", or as BatchNorm "moments"."""
 
@@ -41,6 +73,8 @@ class Read(NamedTuple):
     layout: Layout | None  # of the memory that it views, if that is yet to be computed. None for a real tensor
     split: Split | None  # None if every micro-batch takes all of it
     written: bool
+    reach: Reach | None = None  # in a tile, if it reads other rows than the result's
+    halo: tuple[float, float] = 0, 0
 
 
 class Made(NamedTuple):
@@ -79,7 +113,7 @@ class Call:
     changes: tuple[tuple[Position, Any], ...]  # to the arguments, for a micro-batch
     flags: tuple[Any, ...]  # the switches that it was called under, such as TF32
     batch: int  # 0 if it runs whole, once its inputs exist
-    grain: int  # the most samples that share a seed, if it is random
+    grain: int  # the most samples that share a seed, if it is random. Or TILED
     reads: tuple[Read, ...]
     made: tuple[Made, ...]
     results: tuple[Any, ...]  # what the caller gets: an index into `made`, a Position, a Layout of zeros or (constant,)

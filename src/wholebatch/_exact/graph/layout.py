@@ -46,6 +46,10 @@ class Region(NamedTuple):
         """The same part of the whole in finer samples: in frames, say, rather than videos."""
         return Region(batch, self.start * batch // self.batch, self.stop * batch // self.batch)
 
+    def around(self, batch: int) -> Region:
+        """The fewest of those samples that hold all of it."""
+        return Region(batch, self.start * batch // self.batch, -(-self.stop * batch // self.batch))
+
 
 class View(NamedTuple):
     """How a tensor reads its storage."""

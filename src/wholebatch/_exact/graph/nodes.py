@@ -29,6 +29,8 @@ class Node(NamedTuple):
     call: Call | None = None
     reads: tuple[int | None, ...] = ()  # the value for each of the call's reads. None for a real tensor
     made: tuple[int | None, ...] = ()  # and for each thing that it makes. None if nobody wants it
+    tiled: bool = False  # its samples are rows
+    halos: tuple[tuple[int, float, float], ...] = ()  # for an input, the shares of it that are read on either side
 
 
 class Slot(NamedTuple):
@@ -54,3 +56,7 @@ class Graph:
     @functools.cached_property
     def has_stored(self) -> bool:
         return any(slot.held or slot.spilled for slot in self.slots)
+
+    @functools.cached_property
+    def is_tiled(self) -> bool:
+        return any(node.tiled for node in self.nodes)

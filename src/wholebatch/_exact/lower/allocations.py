@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from wholebatch._exact.lower.program import Code, Draw, Fused, Join, Load, Program, Result, Run
+from wholebatch._exact.graph.layout import Region
+from wholebatch._exact.lower.program import At, Code, Crop, Draw, Fused, Join, Load, Program, Result, Run
 from wholebatch._exact.plan.addresses import Event
 
 
@@ -24,6 +25,10 @@ class _Token:
 def allocations(program: Program, device: torch.device, workspace: Callable[[Run], Sequence[int]]) -> list[Event]:
     """A micro-batch that is stored already is named by its slot and its place."""
     return _Rehearsal(program, device, workspace).events
+
+
+def _shares(region: Region) -> tuple[float, float]:
+    return region.start / region.batch, region.stop / region.batch
 
 
 class _Rehearsal:
@@ -67,7 +72,7 @@ class _Rehearsal:
             self._stored.pop(number, None)
 
     def _sweep(self, code: Code) -> None:
-        sweep, batch = code.sweep, max(code.sweep.batch, 1)
+        sweep = code.sweep
         # Copies to and from the spill outlive their lines, for as long as the room that they were given allows.
         lasting = [self._new(sweep.ahead), self._new(sweep.behind)]
         lasting += [self._new(nbytes) for kernel in code.kernels for nbytes in kernel.compiled.scratch]
@@ -75,12 +80,17 @@ class _Rehearsal:
         sums = {i: self._early.pop(x.slot) for i, x in enumerate(results) if x.slot in self._early}
         stores: dict[int, list[Any]] = {number: [] for number in sweep.stores}
         held = {} if sweep.batch else self._wholes
-        for start in range(0, batch, max(sweep.microbatch, 1)):
-            stop = min(start + sweep.microbatch, sweep.batch)
-            for instruction, keeps, frees in code.bodies[stop - start]:
-                self._line(instruction, held, sums, start / batch, stop / batch)
+        for region, body in code.bodies.items():
+            own = at = region.start / region.batch, region.stop / region.batch
+            for instruction, keeps, frees in body:
+                if type(instruction) is At:
+                    at = _shares(instruction.region)
+                elif type(instruction) is Crop:
+                    self._crop(instruction, held, stores)
+                else:
+                    self._line(instruction, held, sums, *at)
                 for slot in stores.keys() & keeps:
-                    stores[slot].append((start / batch, stop / batch, held[slot]))
+                    stores[slot].append((*own, held[slot]))
                 for slot in frees:
                     held.pop(slot, None)
         fused = [result for kernel in code.kernels for results in kernel.totals for result in results]
@@ -90,13 +100,26 @@ class _Rehearsal:
                 self._wholes[x.slot] = sums[i] if x.view.dtype.itemsize > 2 else self._like(x)
         self._stored.update(stores)
 
+    def _crop(self, crop: Crop, held: dict[int, _Token], stores: dict[int, list[Any]]) -> None:
+        (start, stop), layout = _shares(crop.wanted), crop.layout
+        is_a_view = crop.into is not None and layout.outer == 1
+        token = held[crop.slot] if is_a_view else self._new(layout.nbytes * (stop - start), layout.device)
+        if crop.into is not None:
+            held[crop.into] = token
+        elif crop.slot in stores:
+            stores[crop.slot].append((start, stop, token))
+
     def _line(self, line: Any, held: dict[int, _Token], sums: dict[int, _Token], start: float, stop: float) -> None:
         if type(line) is Load:
             layout, waiting = self._layouts[line.slot], [] if line.fetches else self._stored[line.slot]
+            start, stop = _shares(line.region) if line.region else (start, stop)
+            spent = line.spent / line.region.batch if line.region else stop
             parts = [part for part in waiting if part[0] < stop and start < part[1]]
             viewed = len(parts) == 1 and (layout.outer == 1 or parts[0][:2] == (start, stop))
             held[line.slot] = parts[0][2] if viewed else self._new(layout.nbytes * (stop - start), layout.device)
-            waiting[:] = [part for part in waiting if part[1] > stop or not line.last]
+            waiting[:] = [part for part in waiting if part[1] > spent or not line.last]
+            if line.fetches and line.region and layout.outer > 1:  # it arrives row by row, and is put in order
+                held[line.slot] = self._new(layout.nbytes * (stop - start), layout.device)
         elif type(line) is Join:
             if not start:
                 self._wholes[-1 - line.slot] = (
@@ -113,7 +136,7 @@ class _Rehearsal:
         call, device = run.call, run.call.made[0].layout.device
         made: dict[int | None, _Token] = {}
         for _, source, slot, copies in run.overwrites:
-            nbytes = self._layouts[source.slot or 0].nbytes * share
+            nbytes = self._layouts[(source.slot or 0) % len(self._layouts)].nbytes * share
             made[slot] = self._new(nbytes, device) if copies else held[source.slot]
         # A library's workspace comes after the results, and PyTorch's own copies of the inputs before them.
         guess, workspace = call.cost.workspace * share + call.cost.fixed, list(self._workspace(run))

@@ -6,13 +6,14 @@ is a pass over memory and a launch. Together they are one pass, and what lies be
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from wholebatch._exact.graph.calls import Call
-from wholebatch._exact.graph.layout import Sizes
+from wholebatch._exact.graph.layout import Region, Sizes
 from wholebatch._exact.graph.nodes import Graph, Node
-from wholebatch._exact.lower.light import ABSENT, REORDERED, Input, Light, is_planar, light_of
+from wholebatch._exact.lower.light import ABSENT, REORDERED, Input, Light, light_of
 from wholebatch._exact.lower.operands import call_of, is_part, whole
 from wholebatch._exact.lower.program import Number, Whole
 from wholebatch._exact.plan.plans import Sweep
@@ -22,10 +23,14 @@ from wholebatch._kernels.formula import ACTIVATION, GATE, NUMBER, SUMS, Formula,
 _LONGEST = 10  # operators in a run. Longer ones would want more registers than a thread has, and seldom repeat
 
 
+Regions = Callable[[int], tuple[Region | None, ...]]  # that a node computes
+
+
 class Group(NamedTuple):
     nodes: tuple[int, ...]
     compiled: Any
     shape: Sizes
+    axis: int  # which the micro-batches cut
     operands: tuple[tuple[int, int, bool], ...]  # for each micro-batch: a node, its read, and whether that is a gate
     constants: tuple[Whole | Number | float, ...]
     stored: tuple[int, ...]  # the nodes whose results are written
@@ -34,20 +39,23 @@ class Group(NamedTuple):
 class Fuser:
     def __init__(self, graph: Graph) -> None:
         self._nodes = graph.nodes
+        calls = (node.call for node in graph.nodes if node.call and node.call.name.startswith("batch_norm"))
+        self._by_tokens = not graph.is_tiled and not any(len(call.reads[0].view.shape) == 3 for call in calls)
         self._lights: dict[Call | None, Light | None] = {None: None}
 
     def _light(self, index: int) -> Any:
         call = self._nodes[index].call
         if call is not None and call not in self._lights:
-            light, backend = light_of(call), fusers.on(call.made[0].layout.device)
+            light, backend = light_of(call, self._by_tokens), fusers.on(call.made[0].layout.device)
             self._lights[call] = light if light and backend and light.name in backend.names else None
         return self._lights[call]
 
-    def fuse(self, sweep: Sweep, copied: Collection[int]) -> Iterator[int | Group]:
+    def fuse(self, sweep: Sweep, copied: Collection[int], regions: Regions) -> Iterator[int | Group]:
         """The sweep's nodes, with groups in place of some. Loading a `copied` value takes room, so none is early."""
         run: list[int] = []
+        self._regions = functools.cache(regions)
         seen: set[int] = set()
-        for index in sweep.nodes:
+        for index in (index for index in sweep.nodes if any(self._regions(index))):  # no tile may want its result
             inputs, light = self._nodes[index].inputs, self._light(index)
             if light is None or len(run) == _LONGEST or any(x in copied and x not in seen for x in inputs):
                 yield from self._groups(run, sweep)
@@ -68,7 +76,8 @@ class Fuser:
             viewed = {node.reads[read] for kind, read in light.inputs if kind == GATE}
             linked = [group for group in groups if any(shared & _touched(self._nodes[i]) for i in group)]
             neighbours = [self._light(i) for group in linked for i in group]
-            differs = any(x.shape != light.shape or x.planar not in (None, light.planar) for x in neighbours)
+            differs = any(x[1:3] != light[1:3] or x.planar not in (None, light.planar) for x in neighbours)
+            differs = differs or any(self._regions(i) != self._regions(index) for group in linked for i in group)
             if differs or any(viewed.intersection(self._nodes[i].outputs) for group in groups for i in group):
                 yield from (item for group in groups for item in self._longest(group, sweep))
                 groups = linked = []
@@ -93,16 +102,19 @@ class Fuser:
         if not all(draft.add(index, self._nodes[index], light) for index, light in zip(indices, lights, strict=True)):
             return None
         stored = tuple(index for index in draft.results if self._nodes[index].made[0] in needed)
-        layouts = [call_of(self._nodes[index]).made[0].layout for index in (*stored, indices[0])]
-        orders = {light.planar for light in lights} - {None} | {is_planar(layout.view) for layout in layouts[:-1]}
-        backend, whole_shape = fusers.on(device := layouts[0].device), lights[0].shape
+        orders = {light.planar for light in lights} - {None} | {self._light(index).made_planar for index in stored}
+        backend, whole_shape = (
+            fusers.on(device := call_of(self._nodes[indices[0]]).made[0].layout.device),
+            lights[0].shape,
+        )
         if backend is None or len(orders) != 1 or not (stored or draft.sums):
             return None
         formula = Formula(tuple(draft.terms), tuple(map(draft.results.__getitem__, stored)), tuple(draft.sums))
-        shape = whole_shape[0] // sweep.batch * sweep.microbatch, *whole_shape[1:]
-        if (compiled := backend.prepare(formula, shape, bool(orders.pop()), device)) is None:
+        axis, shape = lights[0].axis, list(whole_shape)
+        shape[axis] = max(shape[axis] * (x.stop - x.start) // x.batch for x in self._regions(indices[0]) if x)
+        if (compiled := backend.prepare(formula, tuple(shape), bool(orders.pop()), device, axis)) is None:
             return None
-        return Group(tuple(indices), compiled, whole_shape, tuple(draft.operands), tuple(draft.constants), stored)
+        return Group(tuple(indices), compiled, whole_shape, axis, tuple(draft.operands), tuple(draft.constants), stored)
 
 
 def _touched(node: Node) -> set[int]:

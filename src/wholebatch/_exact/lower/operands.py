@@ -18,10 +18,10 @@ def is_part(read: Read) -> bool:
 
 
 def read_view(call: Call, read: Read, samples: int) -> View:
-    """Of a split value."""
+    """Of a split value. If the read has a reach, those are its own rows."""
     assert read.layout is not None
     assert read.split is not None
-    return narrowed(read.layout, read.view, read.split, call.batch, samples)
+    return narrowed(read.layout, read.view, read.split, read.reach.rows if read.reach else call.batch, samples)
 
 
 def made_view(call: Call, made: Made, samples: int) -> View:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from wholebatch._exact.graph.calls import Call
-from wholebatch._exact.graph.layout import Layout, Split, View
+from wholebatch._exact.graph.layout import Layout, Region, Split, View
 from wholebatch._exact.graph.nodes import Graph
 from wholebatch._exact.plan.plans import Plan, Sweep
 
@@ -35,6 +35,7 @@ class Whole(NamedTuple):
     read: int
     view: View | None
     split: Split | None  # where the micro-batch is to be sliced out of it
+    region: Region | None = None  # if that is not the node's own
 
 
 class Number(NamedTuple):
@@ -65,6 +66,24 @@ class Load(NamedTuple):
     view: View | None
     fetches: bool  # from the spill
     last: bool
+    region: Region | None = None  # of a tile, with its halo
+    spent: int = 0  # the first of its rows that a later tile will load
+
+
+class At(NamedTuple):
+    """In a tile, the lines that follow compute these rows."""
+
+    region: Region
+
+
+class Crop(NamedTuple):
+    """Takes some of the rows that a tile holds: into a slot of their own, or with None to be stored or spilled."""
+
+    slot: int
+    into: int | None
+    layout: Layout
+    held: Region
+    wanted: Region
 
 
 class Run(NamedTuple):
@@ -81,6 +100,7 @@ class Run(NamedTuple):
     generator: int | None  # and that of its generator
     results: tuple[Result, ...]
     sums: tuple[tuple[int, int], ...]  # for each part of a sum: which of the sweep's sums, and which result
+    tile: Region | None = None
 
 
 class Draw(NamedTuple):
@@ -111,11 +131,12 @@ class Join(NamedTuple):
     """Makes a split value whole."""
 
     slot: int
+    source: int  # which holds the micro-batch: the same, unless it had to be cropped
     layout: Layout
     takes: bool  # the micro-batch is the whole batch, and nothing else has it
 
 
-Instruction = Load | Run | Draw | Fused | Join
+Instruction = Load | Run | Draw | Fused | Join | At | Crop
 
 
 class Line(NamedTuple):
@@ -134,11 +155,12 @@ class Total(NamedTuple):
 
 class Code(NamedTuple):
     sweep: Sweep
-    bodies: Mapping[int, tuple[Line, ...]]  # by the samples in the micro-batch, since the last may be short
+    bodies: Mapping[Region, tuple[Line, ...]]  # for each micro-batch. Those of one size share theirs, but tiles do not
     kernels: tuple[Kernel, ...]
     totals: tuple[Total, ...]
     nodes: tuple[int, ...]  # that have run when it ends
     wholes: tuple[int, ...]  # and the whole values that they have made
+    halo_flops: int = 0
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,6 +32,18 @@ class OverBudget(WholebatchError):
     """Only so that the step can be undone on the way out."""
 
 
+class NoRoomToSpill(OverBudget):
+    def __init__(self, nbytes: int, place: str, free: int) -> None:
+        super().__init__(
+            f"this step needs {size_text(nbytes, up=True)} in {place} for the activations that wait off the device, "
+            f"and {size_text(free)} is free. Pass a directory with that much room as spill=, or a larger memory=."
+        )
+        self.free, self._given = free, (nbytes, place, free)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), self._given
+
+
 class Lesson(NamedTuple):
     """From the last step that began alike."""
 

@@ -114,14 +114,14 @@ def size_text(nbytes: float, *, up: bool = False) -> str:
 def free_bytes(device: torch.device) -> int:
     """What this process could allocate there now. That includes what PyTorch has cached and is not using."""
     if device.type == "cpu":
-        return _free_on_host()
+        return free_on_host()
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     module = torch.get_device_module(device)
     return int(module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device))
 
 
-def _free_on_host() -> int:
+def free_on_host() -> int:
     import psutil
 
     free = [psutil.virtual_memory().available]

@@ -12,7 +12,7 @@ from wholebatch._exact.plan import overlap
 from wholebatch._exact.plan.cuts import cuts_of
 from wholebatch._exact.plan.eviction import Evictor, Schedule, Style
 from wholebatch._exact.plan.footprint import Cut
-from wholebatch._exact.plan.plans import Limits, Plan, Shortfall
+from wholebatch._exact.plan.plans import Limits, Plan, Shortfall, most_spilled
 from wholebatch._exact.plan.stages import Draft
 from wholebatch._exact.plan.timeline import Timeline
 
@@ -33,11 +33,13 @@ def plan(graph: Graph, real: int, limits: Limits) -> Plan | Shortfall:
     if max(ample.peaks(), default=0) <= limits.room:
         return ample.plan(limits.room)
     best, timelines = _search(timeline, limits.room, spills=False), [timeline]
-    if (best is None or any(node.batch == 1 for node in graph.nodes)) and timeline.has_long_sweeps:
+    if (best is None or graph.is_tiled or any(node.batch == 1 for node in graph.nodes)) and timeline.has_long_sweeps:
         timelines.append(Timeline(graph, real, limits, cuts_of(graph)))
         found = [_search(timelines[-1], limits.room, spills=False), best]
         best = min(filter(None, found), key=lambda candidate: candidate.seconds, default=None)
-    if limits.spill and (best is None or best.work > _SPILL_BEYOND * sum(timeline.seconds)):
+    if limits.spill and (
+        best is None or (best.seconds if graph.is_tiled else best.work) > _SPILL_BEYOND * sum(timeline.seconds)
+    ):
         spilling = timelines[-1] if best is None else best.timeline
         best = _search(spilling, limits.room, spills=True, best=best, free=_IN_FLIGHT)
         best = best or _search(spilling, limits.room, spills=True)
@@ -69,7 +71,11 @@ def _search(
     deepest = _deepest(timeline)
     usual = min(_USUAL, deepest)
     if not attempt(Style(usual, spills)) and best is None:
-        attempt(Style(deepest, spills)) or attempt(Style(deepest, spills, far=True))
+        # A tile of one row is nearly all halo, so some between are tried first.
+        between = range(usual + 2, deepest, 2) if timeline.is_tiled else ()
+        any(attempt(Style(halvings, spills)) for halvings in (*between, deepest)) or attempt(
+            Style(deepest, spills, far=True)
+        )
     if best is None:
         return None
     style = best.style._replace(spills=spills)
@@ -180,7 +186,9 @@ class _Candidate:
         """The seconds that each micro-batch of a sweep takes, whatever its size."""
         timeline = self.timeline
         shared = sum(timeline.nodes[index].cost.shared for index in draft.nodes) / timeline.machine.memory
-        return shared + sum(timeline.shares[index] for index in draft.nodes) * timeline.call
+        if draft.halos and draft.microbatch < draft.batch:
+            shared += sum(timeline.seconds[index] * min(halo, 1) for index, halo in draft.halos.nodes.items())
+        return shared + sum(timeline.launches[index] for index in draft.nodes) * timeline.call
 
     def _narrowed(self, index: int, room: int) -> float:
         """Inputs that wait in smaller micro-batches must be copied together, which may cost more than the calls that
@@ -211,9 +219,10 @@ class _Candidate:
         drafts, before, peaks = self._drafts[: self.timeline.pause], self._schedule.before, self.peaks()
         overlap.allot(drafts, self._footprint.sizes, [room - peak for peak in peaks[: len(drafts)]])
         in_flight = [draft.ahead + draft.behind for draft in self._drafts]
-        peak = max((self._peak(index, spare=False) + in_flight[index] for index in range(len(drafts))), default=0)
+        held = [self._peak(index, spare=False) + in_flight[index] for index in range(len(drafts))]
         sweeps = [self.timeline.stages.finished(draft) for draft in drafts]
-        sweeps = [sweep._replace(frees=sweep.frees | self._footprint.frees[i]) for i, sweep in enumerate(sweeps)]
+        sweeps = [x._replace(frees=x.frees | self._footprint.frees[i], peak=held[i]) for i, x in enumerate(sweeps)]
         spills, frees, forgets = map(frozenset, (before.spills, before.frees, before.forgets))
         needs = max(map(sum, zip(peaks, in_flight, strict=True)), default=0)
-        return Plan(tuple(sweeps), peak, spills, frees, forgets, needs)
+        waits = most_spilled([before, *self._drafts], self._footprint.sizes)
+        return Plan(tuple(sweeps), max(held, default=0), spills, frees, forgets, needs, waits)

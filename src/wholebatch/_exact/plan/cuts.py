@@ -24,8 +24,9 @@ def cuts_of(graph: Graph) -> frozenset[int]:
         if node.batch and node.role != JOIN:
             passes[node.backward].append(index)
     # One sample loses nothing by cuts in forward, and a GPU can then start on it while the rest is being recorded.
-    alone = all(graph.nodes[index].batch == 1 for index in passes[False])
-    return _cuts(graph, passes[True], _MOST) | _cuts(graph, passes[False] * alone, _MOST_IN_FORWARD)
+    alone = all(graph.nodes[index].batch == 1 or graph.nodes[index].tiled for index in passes[False])
+    most = _MOST // 2 if graph.is_tiled else _MOST_IN_FORWARD  # each layer between two cuts widens the halos
+    return _cuts(graph, passes[True], _MOST) | _cuts(graph, passes[False] * alone, most)
 
 
 def _cuts(graph: Graph, among: list[int], most: int) -> frozenset[int]:

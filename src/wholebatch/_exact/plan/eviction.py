@@ -131,7 +131,9 @@ class Evictor:
                     nodes.add(index)
                     waiting.append(index)
         if goal.batch:  # a sweep over videos can recompute their frames
-            draft.batch = math.gcd(*{stages.nodes[index].batch for index in nodes})
+            batches = {stages.nodes[index].batch for index in nodes}
+            if 1 in batches or not any(stages.nodes[index].tiled for index in nodes):
+                draft.batch = math.gcd(*batches)
             most = min(stages.nodes[index].microbatch * draft.batch // stages.nodes[index].batch for index in nodes)
             draft.microbatch = halved(draft.batch, self.style.halvings, max(most, 1))
         stages.arrange(draft)
@@ -234,6 +236,10 @@ class Evictor:
         spill = 2 * self.sizes[value] / timeline.bus if self.style.spills else math.inf
         if value not in stages.maker:
             return spill, True
+        if (capacity := timeline.limits.capacity) < math.inf and sum(
+            self.sizes[x] for x in (value, *spilled)
+        ) > capacity:
+            spill = math.inf
         enough, maker = min(enough, spill), stages.maker[value]
         seen, waiting, price = {maker}, [maker], timeline.again[maker] + timeline.call
         while waiting and price <= enough:

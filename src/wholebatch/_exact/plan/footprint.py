@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from wholebatch._exact.plan.halos import Halos
 from wholebatch._exact.plan.stages import Draft, Stages
 
 Cut = tuple[int, int]  # the samples in each micro-batch of a value that waits, and in all of it
@@ -47,6 +48,8 @@ class Footprint:
         """The most that `draft` adds to the split values that wait at its start, and the node that is running then."""
         if not draft.batch:
             return 0, next(iter(draft.nodes))
+        if draft.halos and draft.microbatch < draft.batch:
+            return self._added_by_tiles(draft, draft.halos, cuts, spare)
         nodes, slots, sizes = self.stages.nodes, self.stages.slots, self.sizes
         batch, microbatch, stores, frees = draft.batch, draft.microbatch, draft.stores, draft.frees
         share, lone = microbatch / batch, microbatch == 1
@@ -83,4 +86,47 @@ class Footprint:
                 if value not in stores and value not in in_place:
                     live -= sizes[value]
         grown, shrunk = sum(map(sizes.__getitem__, stores)), sum(map(sizes.__getitem__, frees))
+        return int(most + max(0.0, min(grown * (1 - share), max(grown - shrunk, 0) * (1 - share) + late))), at
+
+    def _added_by_tiles(self, draft: Draft, halos: Halos, cuts: Mapping[int, Cut], spare: bool) -> tuple[int, int]:
+        """Each value takes its halo too. So a tile that is loaded is a copy, and so is one that is stored."""
+        nodes, slots, sizes, share = self.stages.nodes, self.stages.slots, self.sizes, draft.microbatch / draft.batch
+
+        def held(value: int, halo: float | None = None) -> float:
+            return sizes[value] * min(share + (halos.values.get(value, 0) if halo is None else halo), 1)
+
+        unread, late = draft.loads | draft.fetches, 0.0
+        for value in draft.loads:
+            samples, among = cuts.get(value, (draft.microbatch, draft.batch))
+            same = (samples, among) == (draft.microbatch, draft.batch) and not halos.values[value]
+            if value not in draft.frees and (same or (samples == among and not slots[value].interleaved)):
+                unread.remove(value)
+            elif value in draft.frees and not same:
+                late += min(sizes[value] * samples / among + held(value), sizes[value])
+        copied, live, most, at = set(unread), 0.0, 0.0, 0
+        for index, last_uses in zip(draft.nodes, draft.last_uses, strict=True):
+            node, made = nodes[index], [value for value in nodes[index].outputs if slots[value].split]
+            arriving = unread.intersection(node.inputs)
+            unread -= arriving
+            copied.update(made)
+            live += sum(map(held, (*arriving, *made)))
+            # What is fetched, spilled or trimmed for the store is copied on its way. Spills are decided later.
+            moving = max((held(x) for x in (*arriving, *made) if x in draft.fetches or x in made), default=0)
+            taken, cost = node.overwrites, node.cost
+            reused = taken in last_uses and not (
+                taken in draft.stores or taken in draft.loads or taken in draft.fetches
+            )
+            working = (
+                (cost.workspace + cost.spare * spare) * min(share + halos.nodes[index], 1) + cost.fixed + cost.parts
+            )
+            working += sum(held(value, halo) for value, halo in halos.crops.get(index, ()))
+            if (now := live + max(working, moving) - (held(taken) if reused and taken is not None else 0)) > most:
+                most, at = now, index
+            live += sum(
+                sizes[value] * share for value in (*arriving, *made) if value in draft.stores and halos.values[value]
+            )
+            for value in last_uses:
+                if value in copied and not (value in draft.stores and not halos.values[value]):
+                    live -= held(value)
+        grown, shrunk = sum(map(sizes.__getitem__, draft.stores)), sum(map(sizes.__getitem__, draft.frees))
         return int(most + max(0.0, min(grown * (1 - share), max(grown - shrunk, 0) * (1 - share) + late))), at

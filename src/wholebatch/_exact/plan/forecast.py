@@ -71,8 +71,20 @@ class _Mirror:
         traffic = sum(self._slots[value].nbytes for value in (*inputs, *outputs))
         cost = (cost or Cost())._replace(traffic=traffic)
         batch, cheap = like.batch, not cost.flops
+        halos = tuple(
+            (value, *halo[1:]) for halo in like.halos[:1] for value in inputs if cost.shared or cost.workspace
+        )
         traits = batch, like.microbatch, cheap, True, False, False, cost
-        self._nodes.append(Node(tuple(inputs), tuple(outputs), *traits, mirrors=like.mirrors))
+        self._nodes.append(
+            Node(
+                tuple(inputs),
+                tuple(outputs),
+                *traits,
+                mirrors=like.mirrors,
+                tiled=like.tiled and batch > 0,
+                halos=halos,
+            )
+        )
 
     def _send(self, like: Node, value: int, gradient: int) -> None:
         if value in self._gradients:

@@ -1,7 +1,9 @@
 """What the planner may use, and what it returns."""
 
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Limits(NamedTuple):
@@ -12,6 +14,7 @@ class Limits(NamedTuple):
     accelerator: bool
     spill: str | None  # "host" or "disk"
     fused: bool = False  # runs of light operators will be one kernel
+    capacity: float = math.inf  # bytes that the spill can hold
 
 
 class Sweep(NamedTuple):
@@ -29,6 +32,8 @@ class Sweep(NamedTuple):
     fetches: tuple[int, ...] = ()  # all the spilled values that are read, in the order of their first use
     ahead: int = 0  # bytes that may be fetched before they are needed
     behind: int = 0  # and that may still be on their way out
+    tiled: bool = False  # its micro-batches are tiles, and each node takes its own rows for one
+    peak: int = 0  # bytes on the device while it runs
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +44,7 @@ class Plan:
     frees: frozenset[int] = frozenset()  # then, values to take off the device
     forgets: frozenset[int] = frozenset()
     needs: int = 0  # the room that it was made to fit in: `peak`, what is left spare, and what backward will take
+    waits: int = 0  # the most bytes that it adds to the spill, with what backward will
 
 
 class Shortfall(NamedTuple):
@@ -46,3 +52,15 @@ class Shortfall(NamedTuple):
 
     least: int  # the room in which one does
     node: int  # which is running at that plan's peak
+
+
+def most_spilled(sweeps: Iterable[Any], sizes: Sequence[int]) -> int:
+    """The most bytes that those add to the spill, at any one time."""
+    added = most = 0
+    for sweep in sweeps:
+        grown, shrunk = (sum(map(sizes.__getitem__, values)) for values in (sweep.spills, sweep.forgets))
+        # A sweep gives back what it reads a micro-batch or two after it has filled as much.
+        early = min(2 * sweep.microbatch / sweep.batch, 1) if getattr(sweep, "batch", 0) else 1
+        most = max(most, added + int(max(grown - shrunk * (1 - early), grown * early)))
+        added += grown - shrunk
+    return most

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from wholebatch._exact.graph.calls import JOIN
 from wholebatch._exact.graph.nodes import Graph
+from wholebatch._exact.plan.halos import Halos, halos_of
 from wholebatch._exact.plan.plans import Sweep
 
 
@@ -46,6 +47,7 @@ class Draft:
     forgets: set[int] = field(default_factory=set)
     ahead: int = 0
     behind: int = 0
+    halos: Halos | None = None  # if it is tiled
 
 
 class Stages:
@@ -110,7 +112,9 @@ class Stages:
         stores, spills, frees, forgets = map(frozenset, (draft.stores, draft.spills, draft.frees, draft.forgets))
         fetches = dict.fromkeys(x for index in draft.nodes for x in self.splits[index] if x in draft.fetches)
         order = draft.batch, draft.microbatch, tuple(draft.nodes), draft.last_uses, draft.goal.sums
-        return Sweep(*order, stores, spills, frees, forgets, tuple(fetches), draft.ahead, draft.behind)
+        return Sweep(
+            *order, stores, spills, frees, forgets, tuple(fetches), draft.ahead, draft.behind, bool(draft.halos)
+        )
 
     def arrange(self, draft: Draft) -> None:
         """Orders a sweep. A recomputation runs just before its first reader, so that its result is held least long."""
@@ -132,3 +136,4 @@ class Stages:
             last_uses.append(tuple(value for value in touched if self.slots[value].split or not draft.batch))
             seen |= touched
         draft.nodes, draft.last_uses = order, tuple(reversed(last_uses))
+        draft.halos = halos_of(nodes, self.slots, order) if any(nodes[index].tiled for index in order) else None

@@ -11,7 +11,7 @@ import functools
 from wholebatch._exact.graph.nodes import Graph
 from wholebatch._exact.plan import overlap
 from wholebatch._exact.plan.footprint import Footprint
-from wholebatch._exact.plan.plans import Limits, Plan
+from wholebatch._exact.plan.plans import Limits, Plan, most_spilled
 from wholebatch._exact.plan.stages import Draft, Goal, Stages
 
 _MOST_REPEATED = 12  # cheap operators worth running again to save storing a value: BatchNorm, Swish and dropout make 8
@@ -53,12 +53,13 @@ class _Planner:
                 draft.frees -= draft.fetches
         footprint = Footprint(self.stages, limits.gradients)
         overlap.allot(drafts, footprint.sizes)
-        held, peak = sum(slot.nbytes for slot in self.slots if slot.held), 0
+        held, peaks = sum(slot.nbytes for slot in self.slots if slot.held), []
         for draft, wholes, frees in zip(drafts, footprint.wholes, footprint.frees, strict=True):
-            peak = max(peak, held + wholes + footprint.added(draft, {}, spare=False)[0] + draft.ahead + draft.behind)
+            peaks.append(held + wholes + footprint.added(draft, {}, spare=False)[0] + draft.ahead + draft.behind)
             held += sum(footprint.sizes[v] for v in draft.stores) - sum(footprint.sizes[v] for v in draft.frees)
             draft.frees |= frees
-        return Plan(tuple(map(self.stages.finished, drafts)), peak)
+        sweeps = (self.stages.finished(draft)._replace(peak=peak) for draft, peak in zip(drafts, peaks, strict=True))
+        return Plan(tuple(sweeps), max(peaks, default=0), waits=most_spilled(drafts, footprint.sizes))
 
     def _draft(self, goal: Goal) -> Draft:
         nodes, waiting = set(goal.ends), list(goal.ends)

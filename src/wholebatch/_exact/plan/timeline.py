@@ -22,9 +22,10 @@ class Machine(NamedTuple):
 
 
 _CPU = Machine(1e11, 1e10, 4e-4, 24)  # two cores of a Xeon. A call also costs the efficiency of a larger one
-_GPU = Machine(1e14, 9e11, 3e-5, 8)  # an RTX 4090 or an A100, by published throughputs
+GPU = Machine(1e14, 9e11, 3e-5, 8)  # an RTX 4090 or an A100, by published throughputs
 _SPILL = {"host": 2e10, "disk": 1e9}  # bytes a second: PCIe 4, and an SSD
 _FUSED = 0.5  # of a light operator's traffic and launch that is left when it shares a kernel: usually two or three do
+_HALO = 3.0  # launches for an operator that reads a halo, which has to be joined to the tile and padded
 _LONG = 12  # backward nodes in one sweep. Between BatchNorm layers there are fewer, and nothing to gain by cutting
 _NEAR = 8  # operators, from a value back to a smaller one that is worth keeping in its place
 
@@ -35,10 +36,12 @@ class Timeline:
     def __init__(self, graph: Graph, real: int, limits: Limits, cuts: Collection[int] = ()) -> None:
         self.stages = stages = Stages(graph, recuts=False, later=real, cuts=cuts)
         self.nodes, self.slots, self.limits = graph.nodes, graph.slots, limits
+        self.is_tiled = graph.is_tiled
         self.footprint = Footprint(stages, limits.gradients)
         self.pause = sum(goal.ends[0] < real for goal in stages.goals)
-        self.machine = machine = _GPU if limits.accelerator else _CPU
+        self.machine = machine = GPU if limits.accelerator else _CPU
         self.shares = [_FUSED if limits.fused and node.cheap else 1.0 for node in self.nodes]
+        self.launches = [_HALO if node.halos else share for node, share in zip(self.nodes, self.shares, strict=True)]
         self.seconds = [self._seconds(index, node.cost.flops) for index, node in enumerate(self.nodes)]
         self.again = [self._seconds(index, node.cost.flops_again) for index, node in enumerate(self.nodes)]
         # A step too small to keep the device busy is planned as a larger one of its shape would be.

@@ -57,7 +57,8 @@ class Pass:
         self.last: dict[int, tuple[int, Any]] = {}  # for each block: its last node's priority, and the hook there
         self._delayed: list[Any] = self._outer()._delayed if self.nested else []  # both may reach one parameter
         self._orders: dict[int, Order] = {}  # by the floor of each block
-        # A reentrant checkpoint's pass would end by writing `.grad`, and so by computing. That waits if nothing can tell.
+        # A reentrant checkpoint's pass would end by writing `.grad`, and so by computing. That waits if nothing can
+        # tell.
         self.late: list[tuple[Any, Tensor]] = self._outer().late if self.nested else []
         self.may_be_late = recorder.scope.options.budget is not None and not ranks.is_running()
         if self.nested:

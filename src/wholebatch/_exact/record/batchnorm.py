@@ -50,12 +50,12 @@ def _normalised(
         return None
     if pool is not None:
         moments = recorder.call(passes.POOL_MOMENTS, {"moments": moments, "pool": pool()})
-    ready = _ready(recorder, moments, x, eps)
-    arguments = {"x": x, "moments": ready, "weight": weight, "bias": bias, "eps": eps}
-    return recorder.call(passes.NORMALISE, arguments, start), moments, ready
+    table = ready(recorder, moments, x, eps)
+    arguments = {"x": x, "moments": table, "weight": weight, "bias": bias, "eps": eps}
+    return recorder.call(passes.NORMALISE, arguments, start), moments, table
 
 
-def _ready(recorder: Recording, moments: Tensor, x: Tensor, eps: float) -> Tensor:
+def ready(recorder: Recording, moments: Tensor, x: Tensor, eps: float) -> Tensor:
     if backends.kernels_on(x.device, x.dtype) or portable.is_prepared(moments):
         return moments
     table: Tensor = recorder.call(passes.PREPARED, {"moments": moments, "eps": eps, "dtype": working_dtype(x)})
@@ -70,16 +70,20 @@ def _gradients(
     pool: Callable[..., Any] | None = None,
 ) -> tuple[Any, Tensor, Tensor]:
     """dx, Σdy and Σdy·x̂."""
-    table = arguments["moments"] = _ready(recorder, arguments["moments"], arguments["x"], arguments["eps"])
+    arguments["moments"] = ready(recorder, arguments["moments"], arguments["x"], arguments["eps"])
     sums = totals = recorder.call(passes.GRADIENT_SUMS, arguments)
     if pool is not None:
         totals = recorder.call(passes.POOL_SUMS, {"sum_dy": sums[0], "sum_dy_xhat": sums[1], "pool": pool})
-    rest = {"weight": weight, "sum_dy": totals[0], "sum_dy_xhat": totals[1]}
-    operator = passes.INPUT_GRADIENT
-    if needs_dx and portable.is_prepared(table):
+    return input_gradient(recorder, arguments, weight, totals) if needs_dx else None, sums[0], sums[1]
+
+
+def input_gradient(recorder: Recording, arguments: dict[str, Any], weight: Tensor | None, sums: Any) -> Tensor:
+    operator, rest = passes.INPUT_GRADIENT, {"weight": weight, "sum_dy": sums[0], "sum_dy_xhat": sums[1]}
+    if portable.is_prepared(table := arguments["moments"]):
         gain, slope, offset = recorder.call(passes.COEFFICIENTS, {"table": table, **rest})
         operator, rest = passes.COMBINED, {"gain": gain, "slope": slope, "offset": offset}
-    return recorder.call(operator, arguments | rest) if needs_dx else None, sums[0], sums[1]
+    dx: Tensor = recorder.call(operator, arguments | rest)
+    return dx
 
 
 def _stock_layer(recorder: Recording, layer: Any, key: str, buffer: Tensor) -> Any:
@@ -139,8 +143,8 @@ def _stock_forward(recorder: Recording, operator: Operator, arguments: dict[str,
         if layer is None and mean is not None:
             _update_once(recorder, mean, variance)
     if found := _normalised(recorder, x, weight, bias, eps):
-        y, moments, ready = found
-        saved = recorder.call(passes.STATISTICS, {"moments": ready, "eps": eps, "dtype": dtype, "width": x.shape[1]})
+        y, moments, table = found
+        saved = recorder.call(passes.STATISTICS, {"moments": table, "eps": eps, "dtype": dtype, "width": x.shape[1]})
         reserve = [torch.empty(0, dtype=torch.uint8, device=x.device)] if operator.name == "cudnn_batch_norm" else []
         results = y, *saved, *reserve
     elif layer is not None:  # whole, but its update follows the same rules

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from wholebatch._exact.graph.calls import Call, Position
+from wholebatch._exact.graph.calls import POWERS, Call, Position
 from wholebatch._exact.graph.layout import view_of
 from wholebatch._exact.graph.recent import Recent
 from wholebatch._exact.record.standins import StandIn
@@ -179,6 +179,8 @@ def _settings(operator: Operator, arguments: dict[str, Any]) -> tuple[dict[str, 
         elif kind is list:
             settings[name] = [None if isinstance(part, Tensor) else part for part in item]
             key.append(tuple(Tensor if isinstance(part, Tensor) else part for part in item))
+        elif name == "exponent" and kind in (int, float) and item in POWERS:  # each has a kernel of its own
+            key += kind, item
         elif kind is float or name in operator.numbers or kind is torch.Generator:
             numbers.append(name)
             key.append((kind, item == 0))  # a rate that changes at every step must not fill the memo

@@ -13,7 +13,7 @@ from wholebatch._exact.record import repeats, starts
 from wholebatch._exact.record.cursor import Source, tensors_by_position
 from wholebatch._exact.record.pending import Pending
 from wholebatch._exact.record.scope import Scope
-from wholebatch._exact.record.standins import MARK, Buffer
+from wholebatch._exact.record.standins import CAST_OF, MARK, Buffer
 from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import Operator
 from wholebatch._exact.run.values import Binding, Value
@@ -77,7 +77,8 @@ def defer(
             saved = not (backward or tensor.requires_grad) and _saves_inputs(call, tensors)
             inputs.append(pending.snapshots.take(tensor, scope, backward, not aside, saved))
             if read.split is None:
-                learns, parameter = learns + tensor.nbytes * tensor.requires_grad, parameter or id(base_of(tensor))
+                learns += tensor.nbytes * tensor.requires_grad
+                parameter = parameter or getattr(storage_of(tensor), CAST_OF, 0) or id(base_of(tensor))
         binding = Binding(call, inputs, numbers, scope.options, backward)
         binding.learns, binding.parameter, binding.seed = learns, parameter, seed
         values = binding.make(loose and (split or not fed) and (start is None or grows))

@@ -124,7 +124,9 @@ def _beside(recorder: Recording, operator: Operator, arguments: dict[str, Any], 
     numbers = drawn[1] if operator.name == "native_dropout" else drawn
     if recorder.scope.options.budget is not None:
         draw = draw, numbers.dtype, numbers.stride(), *(item for name, item in arguments.items() if name != key)
-        drawn = repeats.once(recorder.scope.ledger, draw, None, lambda: numbers, recorder.pending.backward() is not None)
+        drawn = repeats.once(
+            recorder.scope.ledger, draw, None, lambda: numbers, recorder.pending.backward() is not None
+        )
     else:
         drawn = numbers
     if operator.name == "native_dropout":

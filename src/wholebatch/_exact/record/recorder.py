@@ -14,9 +14,10 @@ from sys import getprofile, setprofile
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from wholebatch._errors import WholebatchError
+from wholebatch._exact.graph.calls import TILED
 from wholebatch._exact.record import (
     attention,
     backward,
@@ -27,6 +28,7 @@ from wholebatch._exact.record import (
     messages,
     recurrent,
     starts,
+    tiles,
 )
 from wholebatch._exact.record.cursor import is_plain
 from wholebatch._exact.record.hooks import Hooks
@@ -134,6 +136,10 @@ class Recorder(Recording):
             if (device := kwargs.get("device")) is not None and device.index is None and device.type != "cpu":
                 arguments["device"] = dispatch.under(None, _with_index, device)
             with self.pending.lock:
+                tiled = self.scope.grain == TILED and (marks or self.pending.deferring)
+                if tiled and (result := tiles.expand(self, operator, arguments)) is not NotImplemented:
+                    return result
+                marks = marks_of(tensors_in(arguments.values())) if tiled else marks
                 if expand and (result := expand(self, operator, arguments)) is not NotImplemented:
                     return result
                 start = None if any(map(is_split, marks)) else self._start(operator, arguments, in_backward)
@@ -211,12 +217,35 @@ class Recorder(Recording):
                 found.visit(node, self.scope, self.hooks)
 
     def _start(self, operator: Operator, arguments: dict[str, Any], in_backward: bool) -> Start | None:
-        if self._moving and operator.name == "_to_copy" and arguments["self"].dim() and not self.scope.unsplit:
-            self.scope.note_batch(len(arguments["self"]))
-            return Start(("self", None), len(arguments["self"]))
+        scope = self.scope
+        if operator.name == "_to_copy" and not (in_backward or scope.unsplit):
+            x = arguments["self"]
+            if self._is_a_large_image(x):
+                return starts.at_image("self", x.shape, scope) or starts.by_tiles("self", x)
+            if self._moving and x.dim():
+                scope.note_batch(len(x))
+                return Start(("self", None), len(x))
         if (key := starts.LAYERS.get(operator.name)) is not None:
             return self.start_at_layer(key, arguments[key])
-        start = operator.rule and starts.at_growth(operator, arguments, self.scope.batches, in_backward)
+        start = (
+            operator.rule
+            and scope.grain == TILED
+            and starts.at_growth_of_tiles(operator, arguments, scope, in_backward)
+        )
+        start = start or (operator.rule and starts.at_growth(operator, arguments, scope.batches, in_backward))
         if not start or not self.is_open() or not starts.is_allowed(arguments.get("device") or torch.device("cpu")):
             return None
         return start if self.is_the_models() else None
+
+    def _is_a_large_image(self, x: Tensor) -> bool:
+        """Moving the model's input to its device, or casting it, would make all of it again."""
+        scope = self.scope
+        if type(x) is nn.Parameter or x.dim() < 3 or not scope.ledger.is_open or scope.options.budget is None:
+            return False
+        if x.layout is not torch.strided or x.is_nested or not (self.is_open() and starts.is_allowed(x.device)):
+            return False
+        if scope.ledger.is_tiled:
+            return not scope.is_minor(8 * x.nbytes) and (self._moving or scope.is_in_forward())
+        first = not scope.ledger.samples and not (self.pending.deferring and not self._moving)
+        layer = first and (self._moving or scope.is_in_forward()) and starts.first_convolution(scope.members(), x)
+        return bool(layer) and self.consider_tiles(x, layer or None)

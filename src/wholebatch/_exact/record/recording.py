@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -15,11 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from wholebatch._exact import rules
+from wholebatch._exact.graph.calls import TILED
 from wholebatch._exact.record import deferral, extensions, starts, whole
 from wholebatch._exact.record.hooks import Hooks
 from wholebatch._exact.record.pending import Pending
 from wholebatch._exact.record.scope import Scope, running_module
-from wholebatch._exact.record.standins import StandIn, is_split, mark_of, tensors_in
+from wholebatch._exact.record.standins import Buffer, StandIn, is_split, mark_of, tensors_in
 from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import Operator
 from wholebatch._torch import dispatch, internals, nodes, storage
@@ -27,6 +28,7 @@ from wholebatch._torch import dispatch, internals, nodes, storage
 _MOST_CALLS = 8  # of the model with no backward pass, before what they returned is computed: SwAV takes 8 views
 _FEWEST_TO_PRUNE = 4096
 _BLIND, _META = ("is_same_size", "_has_same_storage_numel"), torch.device("meta")  # forward-mode derivatives ask these
+_VIEW, _AS_STRIDED = torch.ops.aten.view.default, torch.ops.aten.as_strided.default
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -79,9 +81,16 @@ class Recording(dispatch.Mode):
             x.requires_grad or any(p.requires_grad for p in module.parameters(False))
         )
         ledger.allowance.recall((id(module), x.shape, x.dtype, torch.is_grad_enabled()))
+        if not axis and key in ("input", "x"):
+            self.consider_tiles(x, module)
         ledger.samples = ledger.samples or start.batch
         if scope.options.budget is not None:
-            scope.grain = int(ledger.samples > 1)
+            scope.grain = TILED if ledger.is_tiled else int(ledger.samples > 1)
+        if scope.grain == TILED and not scope.unsplit:
+            tiled = None if axis else starts.by_tiles(key, x)
+            if tiled or scope.is_minor(x.nbytes) or (x.dim() > 2 and not axis):  # it has few rows
+                return tiled
+            start = start._replace(batch=1)
         if start.batch <= scope.grain or scope.unsplit:
             return None
         if start.batch == 1:
@@ -89,6 +98,23 @@ class Recording(dispatch.Mode):
             start = starts.by_rows(start, x)
         scope.note_batch(start.batch)
         return start
+
+    def consider_tiles(self, x: Tensor, layer: nn.Module | None) -> bool:
+        """At the step's first layer, or for one sample at any. Returns whether the step is tiled."""
+        scope, ledger = self.scope, self.scope.ledger
+        if not ledger.is_tiled and ledger.samples <= 1 and starts.needs_tiles(scope, x, layer):
+            ledger.is_tiled, ledger.samples, scope.grain = True, 1, TILED
+            scope.images, scope.largest_image = {}, 0
+        if ledger.is_tiled:
+            scope.note_image(x)
+        return ledger.is_tiled
+
+    def view(self, x: Tensor, shape: Sequence[int], strides: Sequence[int] | None = None, offset: int = 0) -> Tensor:
+        """Of a tensor that may be a stand-in, for an operator that is one step of the caller's."""
+        mark = mark_of(x)
+        function, more = (_VIEW, ()) if strides is None else (_AS_STRIDED, (strides, offset))
+        view: Tensor = dispatch.run(function, (x, shape, *more), {}, seen=False)
+        return mark.track(view) if type(mark) is Buffer and mark.real is None else view
 
     def defer(
         self, operator: Operator, arguments: dict[str, Any], start: Start | None = None, scope: Scope | None = None

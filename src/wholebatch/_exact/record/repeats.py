@@ -1,8 +1,8 @@
 """Makes a model's own checkpoints cost nothing.
 
-A checkpoint runs its function again in backward. But a value depends only on its operator and on what that was given, so
-a call that repeats one from the first pass gets the very same values. The graph is then the one that the model would have
-without the checkpoint, and the planner keeps or recomputes them as the budget allows.
+A checkpoint runs its function again in backward. But a value depends only on its operator and on what that was given,
+so a call that repeats one from the first pass gets the very same values. The graph is then the one that the model would
+have without the checkpoint, and the planner keeps or recomputes them as the budget allows.
 """
 
 from __future__ import annotations

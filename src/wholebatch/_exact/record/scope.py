@@ -11,15 +11,17 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from wholebatch._exact.plan.budget import Options
+from wholebatch._exact.rules.tiles import FEWEST_ROWS, row_axis
 from wholebatch._exact.run.ledger import Ledger
 from wholebatch._torch import dispatch, internals, nodes, regions
 
 _PACKAGE = str(Path(__file__).parents[2])
 _LARGE = 16 * 2**20  # bytes. A smaller tensor will not decide whether a step fits on any GPU
 _MOST_BATCHES = 8  # a detector splits by image and by region, and the number of regions changes at every step
+_MINOR = 1 / 8  # of the largest activation
 _OTHER_LEAVES = 16  # that are no parameters of the model: inputs, and a loss's own
 _warned: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -61,6 +63,8 @@ class Scope:
         self.models: list[weakref.ref[nn.Module]] = []
         self.disown_older_nodes()
         self.batches: dict[int, None] = {}  # the latest numbers of samples at which splitting started
+        self.images: dict[tuple[int, ...], None] = {}  # in a step that is tiled, the spatial sizes of its activations
+        self.largest_image = 0  # bytes
         self.buffers: list[weakref.ref[Any]] = []  # behind the stand-ins
         self.draws: dict[Any, Any] = {}  # how each state of a generator was drawn from
         self.is_in_a_checkpoint = any(regions.position())
@@ -128,6 +132,14 @@ class Scope:
 
     def note_batch(self, batch: int) -> None:
         self.batches = dict.fromkeys([*self.batches, batch][-_MOST_BATCHES:])
+
+    def note_image(self, *images: Tensor) -> None:
+        for x in (x for x in images if x.dim() > 2 and x.shape[row_axis(x.shape)] >= FEWEST_ROWS):
+            self.images[tuple(x.shape[2:])], self.largest_image = None, max(self.largest_image, x.nbytes)
+
+    def is_minor(self, nbytes: int) -> bool:
+        """Whether so much may be whole, in a step that is tiled."""
+        return nbytes <= _MINOR * self.largest_image
 
     def started(self, module: nn.Module) -> int:
         """Notes where splitting may start. Returns how often the model has been called again since `settled`."""

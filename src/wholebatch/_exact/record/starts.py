@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from wholebatch._exact.graph.layout import Split, blocks_of
 from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import Operator
+from wholebatch._exact.rules.tiles import FEWEST_ROWS, row_axis
 from wholebatch._torch import dispatch, internals, storage
 
 # The argument that has the samples on axis 0.
@@ -21,8 +24,16 @@ LAYERS = {
     "cudnn_batch_norm": "input", "torchvision::deform_conv2d": "input",
 }  # fmt: skip
 _FOR_MASKS = "where", "constant_pad_nd"
-NAMES = {*LAYERS, *rules.making.NAMES, *_FOR_MASKS}  # all that can start it outside a backward pass
+NAMES = {*LAYERS, *rules.making.NAMES, *_FOR_MASKS, "_to_copy"}  # all that can start it outside a backward pass
 SMALL = 2**16  # bytes
+
+_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
+# Budgets below which there are tiles, for one sample and for several. Uncut, a sample's backward holds about 8 of its
+# widest activation, which may be twice the first. One sample has nothing to lose by tiles, and others lose their
+# micro-batches.
+_ACTIVATIONS = 64, 16
+_SAMPLES_WORTH = 0.75  # the same for a share, in the unsplit memory of one sample
+_FEW, _ROWS_A_SAMPLE = 4, 32
 
 
 def is_small(nbytes: int, scope: Scope, backward: bool) -> bool:
@@ -58,6 +69,61 @@ def by_rows(start: Start, x: Tensor) -> Start:
     """A linear layer or an embedding treats each token of one sample alone."""
     axis = {"self": 0, "mat1": 0, "indices": 1}.get(start.position[0] if start.position else "")
     return start if axis is None or x.dim() != 2 else Start(start.position, blocks_of(x.shape[axis]), Split(axis))
+
+
+def needs_tiles(scope: Scope, x: Tensor, layer: nn.Module | None) -> bool:
+    """Whether the budget may be too small to take that batch a sample at a time. `layer` is the first to read it.
+
+    This must be settled before the rest of the model is known, so it errs towards tiles. If the budget then allows, the
+    plan has just one.
+    """
+    options, samples = scope.options, len(x)
+    if options.budget is None or scope.unsplit or not 2 < x.dim() < 6 or options.most < samples or not x.numel():
+        return False
+    rows, spills = x.shape[row_axis(x.shape)], options.directory is not None or scope.ledger.device.type != "cpu"
+    # What waits between sweeps is the whole batch's, however it is cut. So for many samples, tiles need a spill.
+    if rows < 2 * FEWEST_ROWS or not (samples <= _FEW or (spills and rows >= _ROWS_A_SAMPLE * samples)):
+        return False
+    if options.budget.share:
+        return samples == 1 or samples * options.budget.share <= _SAMPLES_WORTH
+    activation, copies = x.nbytes // samples, _ACTIVATIONS[samples > 1]
+    if isinstance(layer, _CONVOLUTIONS):
+        scale = math.prod(layer.stride) ** (1 if layer.transposed else -1)
+        activation = max(activation, int(activation * layer.out_channels / layer.in_channels * scale))
+        copies += math.prod(layer.kernel_size) * (x.is_cpu and x.dtype is torch.float64)  # which unfolds its input
+    return scope.ledger.allowance.limit(0) < copies * activation
+
+
+def first_convolution(modules: Iterable[nn.Module], x: Tensor) -> nn.Module | None:
+    """The one that most likely reads `x`."""
+    layers = (layer for layer in modules if isinstance(layer, _CONVOLUTIONS) and layer.weight.dim() == x.dim())
+    return next((layer for layer in layers if layer.in_channels == x.shape[1]), None)
+
+
+def by_tiles(key: str, x: Tensor) -> Start | None:
+    axis = row_axis(x.shape)
+    is_an_image = key in ("input", "x", "self") and x.dim() > 2 and x.shape[axis] >= FEWEST_ROWS
+    return Start((key, None), x.shape[axis], Split(axis)) if is_an_image else None
+
+
+def at_image(key: str | None, shape: Sequence[int], scope: Scope) -> Start | None:
+    """Where that shape has the rows of one of the step's images, which may be flattened or have no channels."""
+    for axis in (2, 1):
+        for sizes in scope.images:
+            if tuple(shape[axis : axis + len(sizes)]) == sizes or tuple(shape[axis:]) == (math.prod(sizes),):
+                axis += len(sizes) > 1 and sizes[0] == 1 and len(shape) > axis + 1
+                return Start(None if key is None else (key, None), sizes[0] if sizes[0] > 1 else sizes[1], Split(axis))
+    return None
+
+
+def at_growth_of_tiles(operator: Operator, arguments: dict[str, Any], scope: Scope, backward: bool) -> Start | None:
+    """As `at_growth`. In backward that includes a gradient that is whole, since the next would be whole too."""
+    shapes = {key: x.shape for key, x in arguments.items() if backward and isinstance(x, Tensor) and not x.is_nested}
+    if operator.name in rules.making.SIZED.split():
+        shapes = {None: arguments["size"]}  # type: ignore[dict-item]
+    found = (at_image(key, shape, scope) for key, shape in shapes.items())
+    start = next(filter(None, found), None)
+    return start and start._replace(grows=True)
 
 
 def at_growth(operator: Operator, arguments: dict[str, Any], batches: dict[int, None], backward: bool) -> Start | None:

@@ -12,7 +12,7 @@ from wholebatch._exact.graph.calls import Cost
 from wholebatch._exact.record import repeats
 from wholebatch._exact.record.cursor import is_plain
 from wholebatch._exact.record.scope import Scope
-from wholebatch._exact.record.standins import tensors_in
+from wholebatch._exact.record.standins import CAST_OF, tensors_in
 from wholebatch._exact.rules import costs
 from wholebatch._exact.rules.operators import Operator
 from wholebatch._exact.run import room
@@ -37,7 +37,9 @@ def run(
     ledger, inputs = scope.ledger, list(filter(_has_memory, tensors))
     # Autocast does this for every layer, and looking up the call stack would take longer than the cast.
     casts = operator.name == "_to_copy" and bool(tensors) and type(tensors[0]) is nn.Parameter
-    ours = backward or (casts and torch.is_grad_enabled()) or any(map(ledger.is_counted, inputs)) or scope.is_in_forward()
+    ours = (
+        backward or (casts and torch.is_grad_enabled()) or any(map(ledger.is_counted, inputs)) or scope.is_in_forward()
+    )
     if ours:
         for tensor in inputs:
             ledger.adopt(tensor)
@@ -57,6 +59,8 @@ def run(
         ledger.count(tensor, backward) if ours else ledger.note_bystander(tensor)
     if not ours:
         return result
+    if casts and results:
+        setattr(storage.storage_of(results[0]), CAST_OF, id(tensors[0]))
     cost = _FREE
     if operator.heavy and results and len(inputs) == len(tensors):
         arguments = dict(zip(operator.arguments, args, strict=False), **kwargs)

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from wholebatch._exact import rules
-from wholebatch._exact.graph.calls import Call, Cost, Made, Position, Read, Summed
+from wholebatch._exact.graph.calls import TILED, Call, Cost, Made, Position, Read, Summed
 from wholebatch._exact.graph.layout import Layout, Split, View, coarser_batches, finer_batch, layout_of, split_of
-from wholebatch._exact.rules import costs
+from wholebatch._exact.rules import costs, tiles
 from wholebatch._exact.rules.operators import Operator
 from wholebatch._torch import dispatch, flags
 
 _TAKE_HOST_TENSORS = ("index", "index_put")
+_MOST_DRAWS = 4096  # rows, each of which draws for itself. A longer signal draws at once
 _BY_ROWS = ("mm", "addmm", "sum")  # these cut one sample up again: a linear layer, and its gradients
 
 
@@ -44,7 +45,7 @@ class Request(NamedTuple):
     arguments: dict[str, Any]  # with None in place of each tensor
     numbers: tuple[str, ...]  # those arguments whose values the outcome must not depend on
     tensors: tuple[Argument, ...]
-    grain: int  # samples that no plan divides. With 0, even one is put off
+    grain: int  # samples that no plan divides. With 0 or TILED, even one is put off
     start: Start | None
 
 
@@ -62,6 +63,12 @@ def work_out(request: Request, examples: list[Tensor]) -> Call | None:
     except Exception:  # the real kernel will say what is wrong, in its own words; or the shape depends on the data
         return None
     is_tuple = isinstance(returned, tuple)
+    if (
+        request.grain == TILED
+        and operator.name in tiles.RULES
+        and (call := _tiled(request, examples, shaped, returned, device))
+    ):
+        return call
     for batch, axis in _batches(request):
         try:
             pairs = zip(tensors, examples, strict=True)
@@ -69,11 +76,31 @@ def work_out(request: Request, examples: list[Tensor]) -> Call | None:
             results = list(returned) if is_tuple else [returned]
             filled = _filled(arguments, tensors, operands)
             step = rules.Step(operator.name, operator.target, filled, operator.defaults, results, device, batch)
-            placements = _uncut(operator, step) if batch == 1 and axis is None else _place(operator, step)
+            step.start = start and start.split
+            placements = _uncut(operator, step) if batch == 1 and axis is None else _place(request, step)
             return _assemble(request, step, placements, shaped, is_tuple)
         except rules.Mixes:
             continue
     return None
+
+
+def _tiled(
+    request: Request, examples: list[Tensor], shaped: list[Tensor], returned: Any, device: torch.device
+) -> Call | None:
+    """The rule chooses the number of rows, and each input has its own."""
+    operator, tensors = request.operator, request.tensors
+    batches = [x.layout.batch if x.layout else 0 for x in tensors]
+    operands = [_operand(x, like, batch, None, None) for x, like, batch in zip(tensors, examples, batches, strict=True)]
+    results = list(returned) if isinstance(returned, tuple) else [returned]
+    filled = _filled(request.arguments, tensors, operands)
+    step = rules.Step(operator.name, operator.target, filled, operator.defaults, results, device, 0)
+    try:
+        placement = tiles.RULES[operator.name](step)
+        if any(batch == 1 and x.position[0] not in step.dropped for x, batch in zip(tensors, batches, strict=True)):
+            raise rules.Mixes
+        return _assemble(request, step, [placement] * len(results), shaped, isinstance(returned, tuple))
+    except rules.Mixes:
+        return None
 
 
 def _device(operator: Operator, arguments: dict[str, Any], tensors: tuple[Argument, ...]) -> torch.device | None:
@@ -112,9 +139,11 @@ def _batches(request: Request) -> Iterator[tuple[int, int | None]]:
     finer = [finer_batch(view) for layout, view in split if layout.batch == 1 and len(view.shape) < 4]
     finer = finer if operator.name in _BY_ROWS else []
     batches = [start.batch] if start else [*own, *finer, *coarser]
-    if grain or not operator.random:  # a draw for each block of rows would be slow
+    if grain == TILED and operator.random:
+        batches = [batch for batch in batches if batch <= _MOST_DRAWS]
+    if grain or not operator.random:  # a draw for each block of tokens would be slow
         yield from ((batch, None) for batch in dict.fromkeys(batches) if batch > max(grain, 1))
-    if not grain and (split or start):
+    if grain <= 0 and (split or start):
         yield from ((1, axis) for axis in (0, 1, None))
     if not split and any(x.layout is not None for x in tensors):
         yield 0, None
@@ -137,10 +166,10 @@ def _assemble(request: Request, step: rules.Step, placements: list[Any], shaped:
         if x.position[0] in step.dropped:
             continue
         split, is_split = step.needs.get(x.position), x.layout is not None and x.layout.batch > 0
-        written = x.position[0] in operator.written
+        written, reach = x.position[0] in operator.written, step.reaches.get(x.position)
         if is_split and uncut:
             split = step.needs.setdefault(x.position, Split(0))
-        elif is_split and (split is None or split != split_of(x.layout, x.view, step.batch)):  # type: ignore[arg-type]
+        elif is_split and (split is None or split != split_of(x.layout, x.view, reach.rows if reach else step.batch)):  # type: ignore[arg-type]
             raise rules.Mixes
         if written:
             if x.layout is None or is_split != bool(step.batch) or x.position[1] is not None:
@@ -150,7 +179,7 @@ def _assemble(request: Request, step: rules.Step, placements: list[Any], shaped:
                 raise rules.Mixes
             overwritten[id(like)] = x.position
             made.append(Made(x.layout.with_batch(step.batch), own, None, len(reads)))
-        reads.append(Read(*x, split, written))
+        reads.append(Read(*x, split, written, reach, reach.halo() if reach else (0, 0)))
     results: list[Any] = []
     for index, (like, placement) in enumerate(zip(step.results, placements, strict=False)):
         if id(like) in overwritten or not isinstance(like, Tensor):
@@ -213,6 +242,14 @@ def _cost(
     shared = parts + sum(like.nbytes for is_split, like in inputs if not is_split)
     arguments = _filled(step.arguments, tensors, shaped)
     cost = costs.cost_of(operator.name, operator.cheap, arguments, step.results, step.device, split)
+    if step.reaches:
+        cost = costs.for_tiles(
+            operator.name, cost, arguments, sum(like.nbytes for is_split, like in inputs if is_split), split
+        )
+    if step.reaches and step.finish:  # each row's part of the result is gathered, and not yet reduced
+        rows = max(x.view.shape[step.needs[x.position].axis] for x in tensors if x.position in step.reaches)
+        axis = next(iter(step.needs.values())).axis
+        cost = cost._replace(fixed=3 * sum(layout.nbytes * rows // layout.view.shape[axis] for layout in sums))
     return cost._replace(shared=shared, parts=parts)
 
 
@@ -222,7 +259,13 @@ def _uncut(operator: Operator, step: rules.Step) -> list[Any]:
     return [Split(0) if step.out.ndim else Summed()]
 
 
-def _place(operator: Operator, step: rules.Step) -> list[Any]:
+def _place(request: Request, step: rules.Step) -> list[Any]:
+    operator = request.operator
+    if request.grain == TILED and not step.batch and operator.name in ("convolution", "convolution_backward"):
+        rules.layers.convolution_results(step)  # on what has been pooled, as in a channel gate
+        return [None] * len(step.results)
+    if request.grain == TILED and not step.batch and operator.name == "nll_loss_forward":  # a classifier's loss
+        return [None] * 2
     if step.batch:
         assert operator.rule is not None
         if step.batch == 1 and not (operator.name in rules.making.NAMES or any(x.split for _, x in step.tensors())):

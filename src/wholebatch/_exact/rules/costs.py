@@ -98,6 +98,17 @@ def cost_of(
     return cost._replace(workspace=sum(x.nbytes for x in inputs if not laid_out(x)))
 
 
+def for_tiles(name: str, cost: Cost, arguments: Mapping[str, Any], read: int, split: Sequence[Tensor]) -> Cost:
+    """What one sample would take is in proportion to the tile. One at a border copies the bytes that it has `read`."""
+    if name in _CONVOLUTIONS:
+        fixed = min(cost.fixed, 2 * arguments["weight"].nbytes)
+        return cost._replace(workspace=cost.workspace + cost.fixed - fixed + cost.alone + read, fixed=fixed, alone=0)
+    if "max_pool" in name or name in ("constant_pad_nd", "crop", "paste", "cat", "slice_backward"):
+        return cost._replace(workspace=cost.workspace + read + cost.traffic * ("backward" in name))
+    # Rows are mixed in 32 bits: a total, a part and their 16-bit source.
+    return cost._replace(workspace=max(x.numel() * 3 * max(x.itemsize, 4) for x in split), traffic=3 * cost.traffic)
+
+
 def _time_steps(arguments: Mapping[str, Any]) -> int:
     """Over all the samples."""
     return math.prod(arguments["input"].shape[:2])

@@ -64,15 +64,21 @@ def _deformable_convolution(step: Step) -> Split:
     return batch_first(step, "input", "offset", "mask")
 
 
-@rule("convolution _convolution convolution_backward")
-def _convolution(step: Step) -> list[Placement]:
-    x, weight, backward = step["input"], step["weight"], step.name.endswith("backward")
-    if backward:
+def convolution_results(step: Step) -> None:
+    """The meta kernel does not know which device's kernel it stands for."""
+    x, weight = step["input"], step["weight"]
+    if step.name.endswith("backward"):
         step.masked()
-    if x.ndim > 3:  # the meta kernel does not know which device's kernel it stands for
+    if x.ndim > 3:
         keys = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
         layout = convolution_format(x.tensor, weight.tensor, [step[key] for key in keys])
         step.results[:2] = [y if y is None else torch.empty_like(y, memory_format=layout) for y in step.results[:2]]
+
+
+@rule("convolution _convolution convolution_backward")
+def _convolution(step: Step) -> list[Placement]:
+    x = step["input"]
+    convolution_results(step)
     split = step.same("input", "grad_output") if x.split != Split(1) else x.split
     if split.axis == 0:
         return [split, Summed(), Summed()]

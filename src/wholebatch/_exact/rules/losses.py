@@ -37,11 +37,22 @@ def _loss_backward(step: Step) -> Split:
     return _common(step)
 
 
-@rule("nll_loss_forward nll_loss2d_forward")
-def _class_loss(step: Step) -> list[Placement]:
+def _labelled(step: Step, *more: str) -> Split:
+    """Where the labels hold the samples, or an image's rows. The scores have the classes on axis 1."""
+    scores = step["self"].split
     if step["self"].ndim < 2:
         raise Mixes
-    split = batch_first(step, "self", "target")
+    if scores is None or scores.axis < 2:
+        return batch_first(step, "self", "target", *more)
+    step.lead("self")
+    for position, value in step.tensors("target", *more):
+        step.need(position, value, labels := Split(scores.axis - 1, scores.outer))
+    return labels
+
+
+@rule("nll_loss_forward nll_loss2d_forward")
+def _class_loss(step: Step) -> list[Placement]:
+    split = _labelled(step)
     if step["reduction"] == _NONE:
         return [split, UNUSED]
     if step["reduction"] == _MEAN:
@@ -52,6 +63,5 @@ def _class_loss(step: Step) -> list[Placement]:
 
 @rule("nll_loss_backward nll_loss2d_backward")
 def _class_loss_backward(step: Step) -> Split:
-    if step["self"].ndim < 2:
-        raise Mixes
-    return batch_first(step, "self", "target", *["grad_output"] * (step["reduction"] == _NONE))
+    _labelled(step, *["grad_output"] * (step["reduction"] == _NONE))
+    return step.needs["self", None]

@@ -45,7 +45,7 @@ def _sized(step: Step) -> Split:
     lender, shape = step["self"], step.out.shape
     hinted = [lender.split] if lender is not None and lender.split and lender.split.axis < len(shape) else []
     fill_a_blank(step)
-    for split in [*hinted, Split(0)]:
+    for split in [*hinted, step.start or Split(0)]:
         if shape and shape[split.axis] % (split.outer * step.batch) == 0:
             return split
     raise Mixes

@@ -14,7 +14,7 @@ from wholebatch._exact import rules
 from wholebatch._exact.graph.calls import Summed
 from wholebatch._exact.graph.layout import Split
 from wholebatch._exact.rules.operators import Operator
-from wholebatch._exact.rules.step import apart
+from wholebatch._exact.rules.step import apart, never_split
 from wholebatch._kernels import dense, passes_for, portable
 from wholebatch._kernels.moments import widest, working_dtype
 
@@ -22,11 +22,12 @@ from wholebatch._kernels.moments import widest, working_dtype
 def _operator(target: Any, shapes: Any, rule: rules.Rule | None = None, **traits: bool) -> Operator:
     arguments = tuple(inspect.signature(target).parameters)
     name = f"batch_norm{target.__name__}"
-    return Operator(name, target, shapes, rule or _never_split, arguments, numbers=frozenset({"pool"}), **traits)  # type: ignore[arg-type]
+    return Operator(name, target, shapes, rule or never_split, arguments, numbers=frozenset({"pool"}), **traits)  # type: ignore[arg-type]
 
 
-def _never_split(step: rules.Step) -> Split:
-    raise rules.Mixes
+def whole_operator(target: Any, shapes: Any = None) -> Operator:
+    """One that works on sums alone."""
+    return _operator(target, shapes or target)
 
 
 def _per_sample(step: rules.Step) -> Split:

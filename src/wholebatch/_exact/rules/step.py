@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wholebatch._exact.graph.calls import PerSample, Position, Summed
+from wholebatch._exact.graph.calls import PerSample, Position, Reach, Summed
 from wholebatch._exact.graph.layout import Split
 
 UNUSED = "unused"  # in place of a Split: a result that only the operator's own backward takes, and ignores
@@ -55,6 +55,8 @@ class Step:
         self.device, self.batch = device, batch
         self.first = next(iter(arguments), "")
         self.needs: dict[Position, Split] = {}
+        self.reaches: dict[Position, Reach] = {}
+        self.start: Split | None = None  # where a tensor that is made from nothing is to be split
         self.changes: dict[Position, Any] = {}
         self.dropped: list[str] = []
         self.blank = False
@@ -149,6 +151,10 @@ def rule(names: str) -> Callable[[Rule], Rule]:
         return function
 
     return register
+
+
+def never_split(step: Step) -> Split:
+    raise Mixes
 
 
 def apart(split: Split, axes: Any) -> Split:

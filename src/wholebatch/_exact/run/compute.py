@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -13,8 +14,11 @@ from wholebatch._exact.plan.budget import Options
 from wholebatch._exact.run.ledger import Ledger
 from wholebatch._exact.run.planning import Moment, Planner
 from wholebatch._exact.run.runner import Runner
+from wholebatch._exact.run.summary import Computation
 from wholebatch._exact.run.values import Binding, Value, made_by
 from wholebatch._exact.run.work import Work
+
+_parameter = attrgetter("parameter")
 
 
 def compute(
@@ -60,6 +64,9 @@ def _compute(
                 ledger.stored.pop(value, None)
             raise
     ledger.peak = max(ledger.peak, peak)
+    if program.sweeps:
+        parameters = tuple(map(_parameter, work.bindings))
+        ledger.computations.append(Computation(program, peak - program.plan.peak, parameters))
     asked = set(wanted)  # the caller counts those
     for value, slot in zip(work.values, work.graph.slots, strict=False):
         if value.tensor is not None and (value.users or value not in asked):

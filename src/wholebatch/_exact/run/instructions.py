@@ -10,7 +10,7 @@ from torch import Tensor
 
 from wholebatch._errors import WholebatchError
 from wholebatch._exact.graph.layout import Region, flat, sliced, window
-from wholebatch._exact.lower.program import Code, Draw, Fused, Join, Load, Number, Part, Result, Run, Whole
+from wholebatch._exact.lower.program import At, Code, Crop, Draw, Fused, Join, Load, Number, Part, Result, Run, Whole
 from wholebatch._exact.run.microbatches import Microbatches
 from wholebatch._exact.run.sums import Sum, add_parts
 from wholebatch._exact.run.transfers import Transfers
@@ -39,6 +39,7 @@ class Loop:
         self._held: dict[int, Tensor] = {} if code.sweep.batch else slots.wholes
         self._leaving: set[int] = set()  # still being copied to the spill
         self._region = Region(1, 0, 0)
+        self._start = 0  # of the micro-batch, which a tile's lines reach beyond
         self.stores: dict[int, Microbatches] = {}
         self.spills: dict[int, Microbatches] = {}
         self.joined: dict[int, Tensor] = {}
@@ -50,17 +51,20 @@ class Loop:
         ]
 
     def run(self, region: Region) -> None:
-        self._region, held = region, self._held
-        for instruction, keeps, frees in self._code.bodies[region.stop - region.start]:
+        self._region, self._start, held = region, region.start, self._held
+        for instruction, keeps, frees in self._code.bodies[region]:
             _HANDLERS[type(instruction)](self, instruction)
             for slot in keeps:
-                if slot in self.stores:
-                    self.stores[slot].append(held[slot])
-                if slot in self.spills and self._transfers.send(self.spills[slot], held[slot]):
-                    self._leaving.add(slot)
+                self._keep(slot, held[slot])
             for slot in frees:
                 held.pop(slot, None)
         self._leaving.clear()
+
+    def _keep(self, slot: int, tensor: Tensor) -> None:
+        if slot in self.stores:
+            self.stores[slot].append(tensor)
+        if slot in self.spills and self._transfers.send(self.spills[slot], tensor):
+            self._leaving.add(slot)
 
     def totals(self) -> dict[int, Tensor]:
         """The sums, once every micro-batch has been added."""
@@ -84,31 +88,47 @@ class Loop:
             return tensor if operand.view is None else operand.view.of(tensor)
         if kind is not Whole:
             return self._bindings[operand.node].numbers[operand.which] if kind is Number else operand
-        slot, node, read, view, split = operand
+        slot, node, read, view, split, region = operand
         tensor = self._bindings[node].inputs[read] if slot is None else self._wholes[slot]
         tensor = tensor if view is None else view.of(tensor)
         if split is None:
             return tensor
         # Some kernels ask to write to what they only read, as attention does to its mask. That would copy all of it.
         tensor = cuda.borrowed(tensor) if slot is None and storage.is_lazy_copy(tensor) else tensor
-        return sliced(tensor, split, self._region.among(self._bindings[node].call.batch))
+        return sliced(tensor, split, region or self._region.among(self._bindings[node].call.batch))
 
     def _load(self, load: Load) -> None:
-        slot, view, fetches, last = load
+        slot, view, fetches, last, region, spent = load
         if fetches:
-            tensor = self._transfers.take(slot, self._region.start)
+            tensor = self._transfers.take(slot, self._start)
             self._slots.fetched += tensor.nbytes
         else:
-            tensor = self._slots.stored[slot].read(self._region, last=last)
+            region, spent = (region, spent) if region else (self._region, self._region.stop)
+            tensor = self._slots.stored[slot].read(region, spent * last)
         as_it_is = view is None or (tensor.stride() == view.strides and tensor.shape == view.shape)
         self._held[slot] = tensor if as_it_is else view.of(tensor)  # type: ignore[union-attr]
+
+    def _at(self, at: At) -> None:
+        self._region = at.region
+
+    def _crop(self, crop: Crop) -> None:
+        slot, into, layout, held, wanted = crop
+        run = layout.numel // layout.outer
+        first, (low, high) = run // held.batch * held.start, (run // wanted.batch * row for row in wanted[1:])
+        rows = flat(self._held[slot]).view(layout.outer, -1)[:, low - first : high - first]
+        if into is None:  # a view would keep the halo too
+            self._keep(slot, rows.clone(memory_format=torch.contiguous_format))
+        else:
+            self._held[into] = rows.contiguous()
 
     def _fused(self, fused: Fused) -> None:
         kernel, shape, operands, results = fused
         held, tensors = self._held, []
         for operand, is_gate in operands:
             tensor = held[operand.slot] if operand.view is None and type(operand) is Part else self._operand(operand)
-            tensors.append(tensor.expand(shape) if is_gate else tensor)
+            if is_gate:  # with more axes, it has one number for each token
+                tensor = tensor.as_strided(shape, (1, 0)) if tensor.dim() > len(shape) else tensor.expand(shape)
+            tensors.append(tensor)
         for slot, layout, view, _ in results:
             tensors.append(
                 tensor := torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=layout.device)
@@ -163,18 +183,19 @@ class Loop:
         held.update((result.slot, tensor) for result, tensor in zip(draw.results, results, strict=True))  # type: ignore[misc]
 
     def _join(self, join: Join) -> None:
-        slot, layout, takes = join
+        slot, source, layout, takes = join
         if takes and slot not in self._leaving:
-            self.joined[slot] = self._held[slot]
+            self.joined[slot] = self._held[source]
             return
         if not self._region.start:
             self.joined[slot] = layout.empty()
         place = window(self.joined[slot], layout, self._region)
-        place.copy_(flat(self._held[slot]).view(place.shape))
+        place.copy_(flat(self._held[source]).view(place.shape))
 
 
 _HANDLERS: dict[type, Callable[[Loop, Any], None]] = {
-    Load: Loop._load, Fused: Loop._fused, Run: Loop._run, Draw: Loop._draw, Join: Loop._join,
+    Load: Loop._load, Fused: Loop._fused, Run: Loop._run, Draw: Loop._draw, Join: Loop._join, At: Loop._at,
+    Crop: Loop._crop,
 }  # fmt: skip
 
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
@@ -26,13 +27,14 @@ from wholebatch._exact.run.fits import Fits
 from wholebatch._exact.run.reservation import Reservation
 from wholebatch._exact.run.spill import Spill
 from wholebatch._exact.run.spill.host import Arena
-from wholebatch._exact.run.summary import Summary, Whole
+from wholebatch._exact.run.summary import Computation, Summary, Whole
 from wholebatch._exact.run.tally import Tally, Token
 from wholebatch._exact.run.values import Binding, Value
 from wholebatch._torch import internals, storage
 
 _TOKEN, _BYSTANDER = "_wholebatch_counted", "_wholebatch_bystander"
 _MOST_GRAPHS = 128
+_MOST_COMPUTATIONS = 512  # that `explain` can draw
 _SMALL_BUFFER = 2**16  # numbers. Larger buffers, such as a queue of negatives, are not copied at every step
 
 _ledgers: weakref.WeakKeyDictionary[nn.Module, Ledger] = weakref.WeakKeyDictionary()
@@ -110,6 +112,8 @@ class Ledger:
         self.whole: dict[tuple[str, str, str], int] = {}
         self.weights: set[int] = set()  # the parameters' numbers of elements
         self.samples = 0  # at its first layer
+        self.is_tiled = False
+        self.computations: deque[Computation] = deque(maxlen=_MOST_COMPUTATIONS)
         self.learners = 0  # parameters that need a gradient
         self._saved: list[_Saved] = []
         # Of checkpoints: see `record.repeats`.
@@ -181,7 +185,8 @@ class Ledger:
     def so_far(self) -> Summary:
         whole = [Whole(layer, line, nbytes, why) for (layer, line, why), nbytes in self.whole.items()]
         ratio = 1 + self.repeated_flops / self.flops if self.flops else 1.0
-        return Summary(self.peak, self.unsplit_peak, ratio, self.spilled, sorted(whole, key=lambda x: -x.bytes))
+        whole.sort(key=lambda x: -x.bytes)
+        return Summary(self.peak, self.unsplit_peak, ratio, self.spilled, whole, self.flops, tuple(self.computations))
 
     def _save(self, buffers: Iterable[Tensor]) -> None:
         """A refusal may come after the running statistics have been updated. It costs one copy for each dtype."""

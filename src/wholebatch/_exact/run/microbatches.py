@@ -13,21 +13,41 @@ from wholebatch._exact.run.spill import Copy, Spill, Waiting
 
 
 class Microbatches:
-    """On the device, or with `spill` there."""
+    """On the device, or with `spill` there.
 
-    __slots__ = ("_edges", "_layout", "_run", "_spill", "_waiting", "size")
+    Tiles are spilled `by_rows`: with all the channels of a row together, so that any range of rows is one copy.
+    """
 
-    def __init__(self, layout: Layout, size: tuple[int, int], spill: Spill | None = None) -> None:
-        self._layout, self._spill = layout, spill
+    __slots__ = ("_edges", "_layout", "_outer", "_run", "_spill", "_waiting", "size")
+
+    def __init__(
+        self, layout: Layout, size: tuple[int, int], spill: Spill | None = None, by_rows: bool = False
+    ) -> None:
+        self._layout, self._spill, self._outer = layout, spill, 1 if by_rows else layout.outer
         self.size = size  # the samples in each micro-batch, and in all
-        self._run = layout.nbytes // layout.view.dtype.itemsize // layout.outer
+        self._run = layout.nbytes // layout.view.dtype.itemsize // self._outer
         self._edges = [0]  # of the micro-batches, within a run
         self._waiting: dict[int, Any] = {}
 
     def append(self, microbatch: Tensor, waiting: Waiting | None = None) -> None:
         """Nobody may write to it afterwards."""
         self._waiting[len(self._edges) - 1] = microbatch if waiting is None else waiting
-        self._edges.append(self._edges[-1] + microbatch.numel() // self._layout.outer)
+        self._edges.append(self._edges[-1] + microbatch.numel() // self._outer)
+
+    def packed(self, microbatch: Tensor) -> Tensor:
+        """What to `send` for it."""
+        return self._swapped(microbatch, self._layout.outer, -1)
+
+    def unpacked(self, fetched: Tensor) -> Tensor:
+        return self._swapped(fetched, -1, self._layout.outer)
+
+    def _swapped(self, tensor: Tensor, first: int, second: int) -> Tensor:
+        layout = self._layout
+        if self._outer == layout.outer:
+            return tensor
+        return (
+            flat(tensor).view(first, second, layout.numel // layout.outer // layout.batch).transpose(0, 1).contiguous()
+        )
 
     def send(self, microbatch: Tensor) -> Copy:
         """Appends it to the spill."""
@@ -45,25 +65,21 @@ class Microbatches:
         """Whether the samples before `stop` have been appended."""
         return self._run // batch * stop <= self._edges[-1]
 
-    def _parts(self, region: Region, last: bool) -> list[tuple[Any, int, int, int]]:
+    def _parts(self, region: Region, spent: int) -> list[tuple[Any, int, int, int]]:
         """For each micro-batch that holds some of those samples: it, its run's length, and the range wanted of that."""
         sample, edges = self._run // region.batch, self._edges
         low, high = sample * region.start, sample * region.stop
         index, parts = bisect(edges, low) - 1, []
         while edges[index] < high:
             begin, end = edges[index : index + 2]
-            found = self._waiting.pop(index) if last and end <= high else self._waiting[index]
+            found = self._waiting.pop(index) if end <= sample * spent else self._waiting[index]
             parts.append((found, end - begin, max(low - begin, 0), min(high, end) - begin))
             index += 1
         return parts
 
-    def read(self, region: Region, *, last: bool) -> Tensor:
-        """The numbers of those samples. With `last`, nobody will ask for them or for earlier ones again."""
-        each, batch = self.size
-        if batch == region.batch and region.start % each == 0 and region.stop == min(region.start + each, batch):
-            own: Tensor = self._waiting.pop(region.start // each) if last else self._waiting[region.start // each]
-            return own
-        parts, outer = self._parts(region, last), self._layout.outer
+    def read(self, region: Region, spent: int) -> Tensor:
+        """The numbers of those samples. Nobody will ask again for any before the `spent`-th."""
+        parts, outer = self._parts(region, spent), self._outer
         found: Tensor = parts[0][0]
         length, first, after = parts[0][1:]
         if len(parts) == 1 and after - first == length:
@@ -73,11 +89,11 @@ class Microbatches:
         rows = [flat(found).view(outer, length)[:, first:after] for found, length, first, after in parts]
         return (torch.cat(rows, 1) if len(rows) > 1 else rows[0]).contiguous().view(-1)
 
-    def fetch(self, region: Region, *, last: bool) -> tuple[Tensor, list[Copy]]:
+    def fetch(self, region: Region, spent: int) -> tuple[Tensor, list[Copy]]:
         """The same from the spill, once those copies have ended."""
-        parts, layout = self._parts(region, last), self._layout
+        parts, layout = self._parts(region, spent), self._layout
         widths = [after - first for _, _, first, after in parts]
-        found = torch.empty(layout.outer, sum(widths), dtype=layout.view.dtype, device=layout.device)
+        found = torch.empty(self._outer, sum(widths), dtype=layout.view.dtype, device=layout.device)
         places = found.split(widths, 1) if len(parts) > 1 else (found,)
         return found, [
             source.copy_to(to, length, first) for (source, length, first, _), to in zip(parts, places, strict=True)

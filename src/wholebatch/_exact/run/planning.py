@@ -6,15 +6,17 @@ what is stored and how it could be made again, and a forecast of the backward pa
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from wholebatch._exact.graph.nodes import Graph
 from wholebatch._exact.lower.lowering import lowered
 from wholebatch._exact.lower.program import Program
 from wholebatch._exact.plan import budgeted, streaming
-from wholebatch._exact.plan.allowance import OverBudget
+from wholebatch._exact.plan.allowance import NoRoomToSpill, OverBudget
 from wholebatch._exact.plan.budget import Options
 from wholebatch._exact.plan.forecast import with_future
 from wholebatch._exact.plan.plans import Limits, Plan, Shortfall
@@ -27,6 +29,7 @@ from wholebatch._kernels import backends
 _SMALL = 1 / 8  # of the budget. Stored values make way for so little without a new plan
 _UNFORESEEN = 1 / 16  # of the budget, left free for the rest of a forward that has stopped to read a value
 _STALE = 1.15  # times its room, at which a plan is made again
+_OF_THE_SPILL = 0.8, 0.5  # of its room, to plan with in turn. An eviction is backdated, so more may wait than it sees
 _GAPS = 0.03  # of the budget, given up at the least each time that a plan leaves the allocator too many gaps
 
 
@@ -44,6 +47,7 @@ class Planner:
     def __init__(self, options: Options, ledger: Ledger, moment: Moment) -> None:
         self._options, self._ledger, self._allowance, self._moment = options, ledger, ledger.allowance, moment
         self._gaps = 0  # bytes of the budget that the allocator will lose
+        self._capacity = math.inf  # of the spill
         self._excused = False  # the plan is over the budget, and may be
         self._partial = moment.in_forward or (moment.in_backward and not moment.at_the_end)
         self._continues = ledger.trains and not (moment.in_backward and moment.at_the_end)
@@ -54,14 +58,16 @@ class Planner:
             ledger.drop_head_start()
         local = Work(ancestors(wanted, due), wanted, self._options, ledger)
         if self._options.budget is None:
-            return local, self._lowered(local, streaming.plan(local.graph, self._limits(0)))
+            if shortage := self._shortage(plan := streaming.plan(local.graph, self._limits(0))):
+                raise shortage
+            return local, self._lowered(local, plan)
         limit, emptied = self._allowance.limit(room.whole_step(ledger, self._moment.in_forward)), False
         self._gaps = ledger.gaps.get((local.graph, limit)) or 0
         while True:
             try:
-                work, plan = self._plan(local, due, wanted)
-            except OverBudget:
-                if emptied or not self._gaps:
+                work, plan = self._within_the_spill(local, due, wanted)
+            except OverBudget as error:
+                if emptied or isinstance(error, NoRoomToSpill) or not self._gaps:
                     raise
                 ledger.reservation.start_afresh()
                 self._gaps, emptied = 0, True
@@ -80,7 +86,26 @@ class Planner:
             self._gaps = max(self._gaps + more, ledger.reservation.workspaces.largest)
 
     def _limits(self, space: int) -> Limits:
-        return room.limits_of(self._options, self._ledger, space)
+        return room.limits_of(self._options, self._ledger, space)._replace(capacity=self._capacity)
+
+    def _shortage(self, plan: Plan) -> NoRoomToSpill | None:
+        found = plan.waits and self._ledger.spill_to(self._options).shortage(self._ledger.device, plan.waits)
+        return NoRoomToSpill(plan.waits, *found) if found else None
+
+    def _within_the_spill(self, local: Work, due: list[Binding], wanted: Sequence[Value]) -> tuple[Work, Plan]:
+        """If too much would wait off the device, more is recomputed."""
+        self._capacity = math.inf
+        work, plan = self._plan(local, due, wanted)
+        first = shortage = self._shortage(plan)
+        for share in _OF_THE_SPILL:
+            if shortage is not None:
+                self._capacity = _rounded(int(share * shortage.free))
+                with suppress(OverBudget):
+                    work, plan = self._plan(local, due, wanted)
+                    shortage = self._shortage(plan)
+        if first is not None and shortage is not None:
+            raise first
+        return work, plan
 
     def _lowered(self, work: Work, plan: Plan) -> Program:
         return lowered(work.graph, plan, self._ledger.real.allowance_left(), backends.state())

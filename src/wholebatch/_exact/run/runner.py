@@ -54,7 +54,7 @@ class Runner:
         """Runs the sweeps that are left, or those before `until`."""
         program = self.program
         starts = self._transfers is None
-        transfers = self._transfers or Transfers(program.plan, program.layouts, self.slots.spilled, self._spill)
+        transfers = self._transfers or Transfers(program, self.slots.spilled, self._spill)
         self._transfers, self.slots.flags = transfers, (flags.read(False), flags.read())
         try:
             if starts:
@@ -70,7 +70,7 @@ class Runner:
         """Leaves each value as the sweeps that have ended left it. Returns the arithmetic that they repeated."""
         slots, repeated = self.slots, 0
         for code in self.program.sweeps[: self.done]:
-            sweep = code.sweep
+            sweep, repeated = code.sweep, repeated + code.halo_flops
             for index in code.nodes:
                 binding = slots.bindings[index]
                 repeated += binding.call.cost.flops_again * binding.ran
@@ -91,7 +91,9 @@ class Runner:
     def _start(self, transfers: Transfers) -> None:
         program, slots = self.program, self.slots
         for number in program.plan.spills:
-            slots.spilled[number] = Microbatches(program.layouts[number], slots.stored[number].size, self._spill)
+            slots.spilled[number] = Microbatches(
+                program.layouts[number], slots.stored[number].size, self._spill, program.graph.is_tiled
+            )
             for microbatch in slots.stored[number].on_device():
                 transfers.send(slots.spilled[number], microbatch)
             del microbatch
@@ -104,13 +106,16 @@ class Runner:
         batch, size = sweep.batch, (sweep.microbatch, sweep.batch)
         spills: dict[int, Microbatches] = {}
         if transfers.are_planned:
-            spills = {number: Microbatches(layouts[number], size, self._spill) for number in sweep.spills}
+            spills = {
+                number: Microbatches(layouts[number], size, self._spill, self.program.graph.is_tiled)
+                for number in sweep.spills
+            }
             transfers.begin(self.done, spills)
         loop = Loop(code, slots, transfers, self._early)
         if batch:
             loop.stores, loop.spills = {number: Microbatches(layouts[number], size) for number in sweep.stores}, spills
-            for start in range(0, batch, sweep.microbatch):
-                loop.run(Region(batch, start, min(start + sweep.microbatch, batch)))
+            for region in code.bodies:
+                loop.run(region)
             slots.wholes.update(loop.totals())
             slots.stored.update(loop.stores)
             self.joined.update(loop.joined)

@@ -7,14 +7,13 @@ one's results are waited for late. Both take room on the device, and each sweep 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from torch import Tensor
 
-from wholebatch._exact.graph.layout import Layout, Region
-from wholebatch._exact.plan.plans import Plan, Sweep
+from wholebatch._exact.lower.program import Load, Program
+from wholebatch._exact.plan.plans import Plan, Sweep, most_spilled
 from wholebatch._exact.run.microbatches import Microbatches
 from wholebatch._exact.run.spill import Copy, Spill
 
@@ -36,37 +35,30 @@ class _InFlight(NamedTuple):
 
 
 class Transfers:
-    def __init__(self, plan: Plan, layouts: Sequence[Layout], spilled: dict[int, Microbatches], spill: Spill) -> None:
-        self._sweeps, self._layouts, self._spilled = plan.sweeps, layouts, spilled
+    def __init__(self, program: Program, spilled: dict[int, Microbatches], spill: Spill) -> None:
+        plan = program.plan
+        self._sweeps, self._layouts, self._spilled = plan.sweeps, program.layouts, spilled
         self._index = self._behind = 0
         self._writing: dict[int, Microbatches] = {}  # what the present sweep spills
         self._sent: deque[_InFlight] = deque()
         self._fetched: dict[_Fetch, _InFlight] = {}
-        self._wanted = deque(
-            _Fetch(index, start, number)
-            for index, sweep in enumerate(plan.sweeps)
-            if sweep.fetches
-            for start in range(0, sweep.batch, sweep.microbatch)
-            for number in sweep.fetches
-        )
+        self._regions = {  # with how many of the samples no later micro-batch wants
+            _Fetch(index, region.start, load.slot): (load.region, load.spent) if load.region else (region, region.stop)
+            for index, code in enumerate(program.sweeps)
+            if code.sweep.fetches
+            for region, body in code.bodies.items()
+            for load, _, _ in body
+            if type(load) is Load and load.fetches
+        }
+        self._wanted = deque(self._regions)
         self.are_planned = bool(self._wanted or plan.spills or spilled) or any(sweep.spills for sweep in plan.sweeps)
         if self.are_planned:
             self._reserve(plan, spill)
 
     def _reserve(self, plan: Plan, spill: Spill) -> None:
-        added = most = 0
-        device = None
         stages: list[Plan | Sweep] = [plan, *plan.sweeps]
-        for done in stages:
-            layouts = [self._layouts[number] for number in done.spills]
-            device, grown = layouts[0].device if layouts else device, sum(layout.nbytes for layout in layouts)
-            shrunk = sum(self._layouts[number].nbytes for number in done.forgets)
-            # A sweep gives back what it reads a micro-batch or two after it has filled as much.
-            early = min(2 * done.microbatch / done.batch, 1) if isinstance(done, Sweep) and done.batch else 1
-            most = max(most, added + int(max(grown - shrunk * (1 - early), grown * early)))
-            added += grown - shrunk
-        if device is not None:
-            spill.reserve(device, most)
+        if devices := [self._layouts[number].device for stage in stages for number in stage.spills]:
+            spill.reserve(devices[-1], most_spilled(stages, [layout.nbytes for layout in self._layouts]))
 
     def begin(self, index: int, writing: dict[int, Microbatches]) -> None:
         self._index, self._writing, self._behind = index, writing, self._sweeps[index].behind
@@ -78,11 +70,12 @@ class Transfers:
         late = microbatch.nbytes <= self._behind
         if late:
             self._settle(self._behind - microbatch.nbytes)
-        self._sent.append(_InFlight(microbatch, [target.send(microbatch)]))
+        packed = target.packed(microbatch)
+        self._sent.append(_InFlight(packed, [target.send(packed)]))
         if not late:
             self._settle(0)
         self._fetch_ahead()
-        return late
+        return late and packed is microbatch
 
     def _settle(self, room: int) -> None:
         sent = self._sent
@@ -96,7 +89,7 @@ class Transfers:
         if fetch not in self._fetched:
             self._wanted.remove(fetch)
             self._start(fetch)
-        tensor = self._fetched[fetch].wait()
+        tensor = self._spilled[number].unpacked(self._fetched[fetch].wait())
         del self._fetched[fetch]
         self._fetch_ahead()
         return tensor
@@ -105,14 +98,11 @@ class Transfers:
         later = fetch.sweep > self._index
         return (self._writing.get(fetch.number) if later else None) or self._spilled.get(fetch.number)
 
-    def _region(self, fetch: _Fetch) -> Region:
-        sweep = self._sweeps[fetch.sweep]
-        return Region(sweep.batch, fetch.start, min(fetch.start + sweep.microbatch, sweep.batch))
-
     def _start(self, fetch: _Fetch) -> None:
         source, last = self._source(fetch), fetch.number in self._sweeps[fetch.sweep].forgets
         assert source is not None
-        self._fetched[fetch] = _InFlight(*source.fetch(self._region(fetch), last=last))
+        region, spent = self._regions[fetch]
+        self._fetched[fetch] = _InFlight(*source.fetch(region, spent * last))
 
     def _fetch_ahead(self) -> None:
         while self._wanted:
@@ -120,7 +110,7 @@ class Transfers:
             until = self._sweeps[self._index : fetch.sweep + 1]
             if any(sweep.batch for sweep in until[1:-1]):
                 return
-            (batch, start, stop), source = self._region(fetch), self._source(fetch)
+            (batch, start, stop), source = self._regions[fetch][0], self._source(fetch)
             nbytes = self._layouts[fetch.number].nbytes // batch * (stop - start)
             held = sum(one.tensor.nbytes for one in self._fetched.values())
             if source is None or not source.has(batch, stop) or held + nbytes > min(sweep.ahead for sweep in until):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from wholebatch._errors import WholebatchError
-from wholebatch._exact.graph.calls import JOIN, Call
+from wholebatch._exact.graph.calls import JOIN, TILED, Call
 from wholebatch._exact.graph.layout import Layout
 from wholebatch._exact.graph.nodes import Graph, Node, Slot
 from wholebatch._exact.plan.budget import Options
@@ -33,7 +33,11 @@ class Work:
             )
         makers = (self.values[number].maker for number in self.joins)
         joins = tuple(
-            (number, (maker.options if maker else options).most, maker is not None and maker.backward)
+            (
+                number,
+                _most(maker.call, maker.options.microbatch) if maker else options.most,
+                bool(maker and maker.backward),
+            )
             for number, maker in zip(self.joins, makers, strict=True)
         )
         self.graph, self.held = _graph(nodes, self._slots(set(wanted), options, ledger), joins)
@@ -102,7 +106,18 @@ def _node(call: Call, microbatch: int | None, backward: bool, ran: bool, learns:
             cost = cost._replace(workspace=cost.workspace + how.layout.nbytes)
     inputs, outputs = (tuple(number for number in side if number is not None) for side in (reads, made))
     traits = call.cheap, backward, ran, call.ordered, cost, overwrites, call.role, learns
-    return Node(inputs, outputs, call.batch, Options(microbatch, None, None).most, *traits, None, call, reads, made)
+    halos = tuple(
+        (number, *read.halo)
+        for read, number in zip(call.reads, reads, strict=True)
+        if read.reach and number is not None
+    )
+    tiles = call.grain == TILED and call.batch > 0, halos
+    return Node(inputs, outputs, call.batch, _most(call, microbatch), *traits, None, call, reads, made, *tiles)
+
+
+def _most(call: Call, microbatch: int | None) -> int:
+    """`microbatch` limits samples, and not rows."""
+    return Options(None if call.grain == TILED else microbatch, None, None).most
 
 
 def _slot(layout: Layout, outlives: bool, held: tuple[int, int] | None, spilled: bool, gradient: bool) -> Slot:

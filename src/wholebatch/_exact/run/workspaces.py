@@ -41,7 +41,12 @@ class Workspaces:
 
     def measure(self, program: Program, device: torch.device) -> bool:
         """Tries each new call that there is room to try. Returns whether that has changed anything."""
-        lines = (line.instruction for code in program.sweeps for body in code.bodies.values() for line in body)
+        lines = (
+            line.instruction
+            for code in program.sweeps
+            for body in {id(x): x for x in code.bodies.values()}.values()
+            for line in body
+        )
         runs = {_key(run): run for run in lines if type(run) is Run and run.samples}
         new = [run for key, run in runs.items() if self._known.get(key) is None]
         free = [block for block in map(Block._make, allocator.blocks(device) or ()) if block.free] if new else []
@@ -57,7 +62,8 @@ class Workspaces:
 
 
 def _key(run: Run) -> Hashable:
-    return run.call, run.samples, len(run.sums)
+    borders = run.tile and (not run.tile.start, run.tile.stop == run.tile.batch)
+    return run.call, run.samples, len(run.sums), borders
 
 
 def _staging(run: Run) -> int:
@@ -76,11 +82,15 @@ def _nbytes(view: View) -> int:
 
 
 def _view(run: Run, read: Read) -> View:
+    batch, samples = run.call.batch, run.samples
+    if read.reach and run.tile:
+        low, high = read.reach.of(*run.tile[1:])
+        batch, samples = read.reach.rows, high - low
     if is_part(read):
-        return read_view(run.call, read, run.samples)
+        return read_view(run.call, read, samples)
     shape = list(read.view.shape)
     if read.split is not None:
-        shape[read.split.axis] = shape[read.split.axis] // run.call.batch * run.samples
+        shape[read.split.axis] = shape[read.split.axis] // batch * samples
     return read.view._replace(shape=tuple(shape))
 
 
@@ -91,7 +101,7 @@ def _measured(run: Run, device: torch.device) -> tuple[int, ...]:
     # Zeros are valid as an index, a label and a probability. If a call refuses them, its cost's guess stands.
     with suppress(RuntimeError, ValueError, IndexError), flags.applied(call.flags):
         arguments = _zeros_for(run)
-        if call.name != "convolution_backward":
+        if call.name != "convolution_backward" or any(read.reach for read in call.reads):
             return _passing(run, arguments, device)
         masks = [[i == k for k in range(3)] for i in range(3) if arguments[-1][i]]  # each has a workspace in turn
         return max((_passing(run, [*arguments[:-1], mask], device) for mask in masks), key=sum, default=())

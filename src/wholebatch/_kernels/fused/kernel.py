@@ -55,7 +55,10 @@ class Kernel:
         scratch: The bytes of each tensor that `start` allocates.
     """
 
-    def __init__(self, compiled: Compiled, sizes: Sizes, parts: int, narrow: Callable[[], Compiled | None]) -> None:
+    def __init__(
+        self, compiled: Compiled, sizes: Sizes, parts: int, narrow: Callable[[], Compiled | None], by_rows: bool = False
+    ) -> None:
+        self.by_rows = by_rows  # micro-batches differ in their positions
         self.compiled, self.sizes, self.parts, self.narrow = compiled, sizes, parts, narrow
         self.lengths = [parts * PART_ROWS[term.name] * sizes.channels for term in compiled.formula.sums]
         self.scratch = tuple(4 * length for length in self.lengths)
@@ -89,7 +92,9 @@ class Run:
             if (narrow := kernel.narrow()) is None:
                 return self._through_copies(samples, given)
             compiled = narrow
-        if samples == sizes.samples and compiled is kernel.compiled:
+        if kernel.by_rows:
+            sizes = sizes._replace(positions=given[-1].numel() // (samples * sizes.channels))
+        if samples == sizes.samples and compiled is kernel.compiled and not kernel.by_rows:
             blocks, parts, rest = kernel.grid
         elif 0 <= samples <= sizes.samples:
             blocks, parts, rest = grid_for(sizes, compiled.tile, kernel.parts, samples)

@@ -29,6 +29,16 @@ EXPRESSIONS = {
     "sub": ["{self} - {other}"],
     "mul": ["{self} * {other}"],
     "div": ["tl.div_rn({self}, {other})"],
+    "neg": ["{self} * -1.0"],
+    "square": ["{self} * {self}"],
+    "cube": ["{self} * {self} * {self}"],
+    # Near zero the exponential's formula would cancel, so there it is the series.
+    "tanh": [
+        "{t} = {self} * {self}",
+        "{t}_odd = tl.fma({t}, tl.fma({t}, tl.fma({t}, 62.0 / 2835.0, -17.0 / 315.0), 2.0 / 15.0), -1.0 / 3.0)",
+        "tl.where({t} < 0.0625, tl.fma({self} * {t}, {t}_odd, {self}), 1.0 - 2.0 / (tl.exp(2.0 * {self}) + 1.0))",
+    ],
+    "tanh_backward": ["{grad_output} * (1.0 - {output} * {output})"],
     "relu": ["tl.maximum({self}, 0.0, tl.PropagateNan.ALL)"],
     "threshold_backward": ["tl.where({self} <= {threshold}, 0.0, {grad_output})"],
     "hardtanh": [_clamped("{self}", "{min_val}", "{max_val}")],

@@ -38,6 +38,7 @@ _OPERATORS: dict[str, Any] = {
     "normalise": _normalise,
     "input_gradient": _input_gradient,
     "cast": lambda x: x,
+    "cube": lambda x: x**3,
     "add": lambda x, y: x + y,
     "sub": lambda x, y: x - y,
     "mul": lambda x, y: x * y,

@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from wholebatch._exact.run.spill.disk import File
+from wholebatch._exact.plan.budget import free_on_host
+from wholebatch._exact.run.spill.disk import File, free_in
 from wholebatch._exact.run.spill.host import Arena
+
+_OF_THE_HOST = 0.85  # of its free memory. The arena rounds up by a sixteenth, and the process needs some for itself
 
 
 class Copy(Protocol):
@@ -28,6 +31,11 @@ class Waiting(Copy, Protocol):
         """Reading it as rows of that `length`, fills each row of `place` from column `first` on."""
 
 
+class Shortage(NamedTuple):
+    place: str
+    free: int  # bytes
+
+
 class Spill:
     def __init__(self, directory: str | None, arenas: dict[torch.device, Arena]) -> None:
         """`arenas` outlast the block, because pinning memory takes far longer than filling it."""
@@ -36,6 +44,16 @@ class Spill:
 
     def _arena(self, device: torch.device) -> Arena:
         return self._arenas.get(device) or self._arenas.setdefault(device, Arena(device))
+
+    def shortage(self, device: torch.device, nbytes: int) -> Shortage | None:
+        """Whether that much more would not fit. Linux would lend the memory, and later kill the process."""
+        if self.directory is None:
+            if nbytes <= (cached := self._arena(device).free_bytes):
+                return None
+            place, free = "host memory", cached + int(_OF_THE_HOST * free_on_host())
+        else:
+            place, free = repr(self.directory), free_in(self.directory, _OF_THE_HOST)
+        return Shortage(place, free) if nbytes > free else None
 
     def reserve(self, device: torch.device, nbytes: int) -> None:
         """A plan is about to spill up to that much more."""

@@ -5,24 +5,38 @@ from __future__ import annotations
 import ctypes
 import os
 import queue
+import shutil
 import sys
 import tempfile
 import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 from typing import IO, Any
 
 import torch
 from torch import Tensor
 
 from wholebatch._errors import WholebatchError
+from wholebatch._exact.plan.budget import free_on_host
 from wholebatch._exact.run.spill.extents import Extents
 from wholebatch._exact.run.spill.heap import Heap
 from wholebatch._exact.run.spill.lanes import lanes_of
 from wholebatch._torch.storage import address_to_read
 
 Job = Future[OSError | None]
+
+
+def free_in(directory: str, of_the_host: float) -> int:
+    """The bytes that a file could take there, or where it would be made. A `tmpfs` takes them from memory."""
+    import psutil
+
+    path = Path(directory).resolve()
+    path = next(folder for folder in (path, *path.parents) if os.path.exists(folder))
+    mounts = [x for x in psutil.disk_partitions(all=True) if path.is_relative_to(x.mountpoint)]
+    in_memory = mounts and max(mounts, key=lambda x: len(x.mountpoint)).fstype in ("tmpfs", "ramfs")
+    return int(min(shutil.disk_usage(path).free, of_the_host * free_on_host() if in_memory else sys.maxsize))
 
 
 class File:

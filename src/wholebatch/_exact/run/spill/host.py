@@ -37,10 +37,14 @@ class Arena:
     def nbytes(self) -> int:
         return sum(map(len, self._blocks.values()))
 
+    @property
+    def free_bytes(self) -> int:
+        return sum(end - start for start, end in self._extents.holes())
+
     def reserve(self, nbytes: int) -> None:
         if self.out.stream is not None:  # an earlier plan may have computed on another stream
             self.out.stream.wait_stream(self.back.stream)
-        missing = nbytes - sum(end - start for start, end in self._extents.holes())
+        missing = nbytes - self.free_bytes
         if missing > 0:
             unit = 1 << max(((self.nbytes + missing) // _STEPS).bit_length() - 1, 0)
             units = -(-missing // unit)
