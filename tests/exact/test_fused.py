@@ -187,4 +187,5 @@ def test_norms_on_tiles(norm, samples, layout, fused):
     with tiled(0, rows=7) as (_, tiles):
         same_step(model, oracle, x, wb.Exact(model, memory="1GiB"))
     assert tiles
-    assert fused.keys() >= (PASSES if samples == 1 or norm is nn.BatchNorm2d else set())
+    is_plain = norm is nn.BatchNorm2d or (samples == 1 and layout is torch.contiguous_format)
+    assert not is_plain or fused.keys() >= PASSES

@@ -323,3 +323,12 @@ def test_a_forward_mode_derivative(way, norm):
 
     x, direction = randn(32, 64, 16), randn(32, 64, 16).flip(0)
     fits(1 / 2, repeated(lambda: (*dense(), norm(16)), 6), step)
+
+
+@pytest.mark.parametrize("tokens", [1024, 1000])
+def test_logits_that_are_shifted_are_never_whole(tokens):
+    def step(model):
+        F.cross_entropy(model(ids)[:, :-1].contiguous().flatten(0, 1), ids[0, 1:]).backward()
+
+    ids = torch.randint(200, (1, tokens))
+    assert not fits(1 / 4, nn.Sequential(nn.Embedding(200, 16), *dense(), nn.Linear(16, 200)), step).whole

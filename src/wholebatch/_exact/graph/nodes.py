@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from wholebatch._exact.graph.calls import Call, Cost
+from wholebatch._exact.graph.calls import TILED, Call, Cost
 from wholebatch._exact.graph.layout import Layout
 
 
@@ -59,4 +59,4 @@ class Graph:
 
     @functools.cached_property
     def is_tiled(self) -> bool:
-        return any(node.tiled for node in self.nodes)
+        return any(node.call is not None and node.call.grain == TILED for node in self.nodes)

@@ -1,4 +1,5 @@
-"""Views of some of a tiled image's rows, such as a U-Net's cropped skip connection.
+"""Views of some of a tiled image's rows, such as a U-Net's cropped skip connection, or of all of one
+sequence's logits but the last.
 
 Such a view's tiles are not its image's. So before an operator reads one, its rows become a value of their own, and if
 the operator writes to it they are then put back.
@@ -37,14 +38,18 @@ def _cropped(recorder: Recording, x: Any) -> _Crop | None:
     if any(split_of(layout, view, batch) for batch in (layout.batch, *coarser_batches(layout, view)) if batch > 1):
         return None
     run = run_length(layout, view)
-    row, shape, strides = run // layout.batch, list(view.shape), list(view.strides)
-    first = view.offset % run // row
+    shape, strides = list(view.shape), list(view.strides)
+    row = run // layout.batch
+    # A sequence is cut into blocks of tokens, and a pixel shuffle leaves rows in pairs.
+    widest = max((stride for size, stride in zip(shape, strides, strict=True) if size > 1 and stride % run), default=0)
+    row = widest if widest and row % widest == 0 and widest * shape[strides.index(widest)] > row else row
+    rows, first = run // row, view.offset % run // row
     axes = [axis for axis, stride in enumerate(strides) if shape[axis] > 1 and stride % run and stride % row == 0]
     axis = axes[0] if axes else len(shape)  # one row has no axis of its own
     count, every = (shape[axis], strides[axis] // row) if axes else (1, 1)
-    shape[axis : axis + 1], strides[axis : axis + 1] = [layout.batch], [row]
+    shape[axis : axis + 1], strides[axis : axis + 1] = [rows], [row]
     whole = view._replace(shape=tuple(shape), strides=tuple(strides), offset=view.offset - first * row)
-    if len(axes) > 1 or first + (count - 1) * every >= layout.batch or not split_of(layout, whole, layout.batch):
+    if len(axes) > 1 or first + (count - 1) * every >= rows or not split_of(layout, whole, rows):
         return None
     image, place = recorder.view(x, *whole[:3]), {"axis": axis, "first": first, "every": every}
     value = recorder.defer(_CROP, {"self": image, **place, "count": count})

@@ -22,6 +22,7 @@ from wholebatch._exact.record import (
     attention,
     backward,
     batchnorm,
+    crops,
     draws,
     extensions,
     losses,
@@ -49,6 +50,7 @@ _EXPANSIONS = (
     | messages.EXPANSIONS
     | recurrent.EXPANSIONS
 )
+_SHIFTED = "clone", "_to_copy", "_log_softmax"  # what is first done to `logits[:, :-1]`
 _is_tensor = partial(type.__instancecheck__, Tensor)
 _COUNT = torch.ops.aten.add_.Tensor
 
@@ -139,7 +141,9 @@ class Recorder(Recording):
                 tiled = self.scope.grain == TILED and (marks or self.pending.deferring)
                 if tiled and (result := tiles.expand(self, operator, arguments)) is not NotImplemented:
                     return result
-                marks = marks_of(tensors_in(arguments.values())) if tiled else marks
+                if not self.scope.grain and marks and operator.name in _SHIFTED:
+                    crops.with_crops(self, operator, arguments)
+                marks = marks_of(tensors_in(arguments.values())) if self.scope.grain <= 0 else marks
                 if expand and (result := expand(self, operator, arguments)) is not NotImplemented:
                     return result
                 start = None if any(map(is_split, marks)) else self._start(operator, arguments, in_backward)
@@ -245,7 +249,7 @@ class Recorder(Recording):
         if x.layout is not torch.strided or x.is_nested or not (self.is_open() and starts.is_allowed(x.device)):
             return False
         if scope.ledger.is_tiled:
-            return not scope.is_minor(8 * x.nbytes) and (self._moving or scope.is_in_forward())
+            return not scope.is_minor(16 * x.nbytes) and (self._moving or scope.is_in_forward())
         first = not scope.ledger.samples and not (self.pending.deferring and not self._moving)
         layer = first and (self._moving or scope.is_in_forward()) and starts.first_convolution(scope.members(), x)
         return bool(layer) and self.consider_tiles(x, layer or None)

@@ -21,7 +21,7 @@ from wholebatch._torch import dispatch, internals, nodes, regions
 _PACKAGE = str(Path(__file__).parents[2])
 _LARGE = 16 * 2**20  # bytes. A smaller tensor will not decide whether a step fits on any GPU
 _MOST_BATCHES = 8  # a detector splits by image and by region, and the number of regions changes at every step
-_MINOR = 1 / 8  # of the largest activation
+_MINOR = 1 / 4  # of the largest activation
 _OTHER_LEAVES = 16  # that are no parameters of the model: inputs, and a loss's own
 _warned: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 

@@ -16,6 +16,7 @@ from wholebatch._exact.rules.operators import Operator
 from wholebatch._torch import dispatch, flags
 
 _TAKE_HOST_TENSORS = ("index", "index_put")
+_SHIFTS = "crop", "slice_backward"  # the rules for tiles that serve one sequence too
 _MOST_DRAWS = 4096  # rows, each of which draws for itself. A longer signal draws at once
 _BY_ROWS = ("mm", "addmm", "sum")  # these cut one sample up again: a linear layer, and its gradients
 
@@ -63,11 +64,8 @@ def work_out(request: Request, examples: list[Tensor]) -> Call | None:
     except Exception:  # the real kernel will say what is wrong, in its own words; or the shape depends on the data
         return None
     is_tuple = isinstance(returned, tuple)
-    if (
-        request.grain == TILED
-        and operator.name in tiles.RULES
-        and (call := _tiled(request, examples, shaped, returned, device))
-    ):
+    by_rows = operator.name in (tiles.RULES if request.grain == TILED else _SHIFTS if not request.grain else ())
+    if by_rows and (call := _tiled(request, examples, shaped, returned, device)):
         return call
     for batch, axis in _batches(request):
         try:
@@ -96,6 +94,8 @@ def _tiled(
     step = rules.Step(operator.name, operator.target, filled, operator.defaults, results, device, 0)
     try:
         placement = tiles.RULES[operator.name](step)
+        if not (request.grain or any(batches)):
+            raise rules.Mixes
         if any(batch == 1 and x.position[0] not in step.dropped for x, batch in zip(tensors, batches, strict=True)):
             raise rules.Mixes
         return _assemble(request, step, [placement] * len(results), shaped, isinstance(returned, tuple))

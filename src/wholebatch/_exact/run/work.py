@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from wholebatch._errors import WholebatchError
-from wholebatch._exact.graph.calls import JOIN, TILED, Call
+from wholebatch._exact.graph.calls import JOIN, TILED, Call, Read
 from wholebatch._exact.graph.layout import Layout
 from wholebatch._exact.graph.nodes import Graph, Node, Slot
 from wholebatch._exact.plan.budget import Options
@@ -106,13 +106,17 @@ def _node(call: Call, microbatch: int | None, backward: bool, ran: bool, learns:
             cost = cost._replace(workspace=cost.workspace + how.layout.nbytes)
     inputs, outputs = (tuple(number for number in side if number is not None) for side in (reads, made))
     traits = call.cheap, backward, ran, call.ordered, cost, overwrites, call.role, learns
-    halos = tuple(
-        (number, *read.halo)
-        for read, number in zip(call.reads, reads, strict=True)
-        if read.reach and number is not None
-    )
-    tiles = call.grain == TILED and call.batch > 0, halos
+    pairs = zip(call.reads, reads, strict=True)
+    halos = tuple((number, *halo) for read, number in pairs if number is not None and (halo := _halo(call, read)))
+    tiles = call.batch > 0 and (call.grain == TILED or any(read.reach for read in call.reads)), halos
     return Node(inputs, outputs, call.batch, _most(call, microbatch), *traits, None, call, reads, made, *tiles)
+
+
+def _halo(call: Call, read: Read) -> tuple[float, float] | None:
+    """A value that is made in coarser rows than it is read in is rounded out to those."""
+    rows, made = read.reach.rows if read.reach else call.batch, read.layout.batch if read.layout else 0
+    rounding = 1 / made if made > 1 and made % rows else 0
+    return (read.halo[0] + rounding, read.halo[1] + rounding) if read.reach or rounding else None
 
 
 def _most(call: Call, microbatch: int | None) -> int:
