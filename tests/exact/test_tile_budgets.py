@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import wholebatch as wb
-from exact.test_one_sample import CPU, held, randn
+from exact.test_one_sample import CPU, fits, held, on, randn
 from support.memory import metered
 from support.oracle import snapshot, unchanged
 from wholebatch._exact.run import spill
@@ -164,3 +164,16 @@ def test_the_input_may_stay_on_the_host(free):
         model(x).square().mean().backward()
     assert meter.peak <= x.nbytes * 8.2
     torch.testing.assert_close(*([p.grad.cpu() for p in each.parameters()] for each in (model, stock)))
+
+
+def test_an_embedding_that_is_added_to_every_position_leaves_the_tiles(tmp_path):
+    class Conditioned(nn.ModuleList):
+        def forward(self, x):
+            embedding, *layers = self
+            shift = embedding(randn(1, 3))[..., None, None]
+            for layer in layers:
+                x = layer(x).add(shift).tanh()
+            return x
+
+    layers = nn.Linear(3, 8), nn.Conv2d(1, 8, 1), *(nn.Conv2d(8, 8, 3, padding=1) for _ in range(4))
+    assert fits(1 / 8, Conditioned(layers), on(randn(1, 1, 256, 32))).tiles > 1

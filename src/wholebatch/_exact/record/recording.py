@@ -104,7 +104,7 @@ class Recording(dispatch.Mode):
         scope, ledger = self.scope, self.scope.ledger
         if not ledger.is_tiled and ledger.samples <= 1 and starts.needs_tiles(scope, x, layer):
             ledger.is_tiled, ledger.samples, scope.grain = True, 1, TILED
-            scope.images, scope.largest_image = {}, 0
+            scope.images, scope.largest_image, scope.pinned = {}, 0, 0
         if ledger.is_tiled:
             scope.note_image(x)
         return ledger.is_tiled

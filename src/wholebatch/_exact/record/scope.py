@@ -21,7 +21,7 @@ from wholebatch._torch import dispatch, internals, nodes, regions
 _PACKAGE = str(Path(__file__).parents[2])
 _LARGE = 16 * 2**20  # bytes. A smaller tensor will not decide whether a step fits on any GPU
 _MOST_BATCHES = 8  # a detector splits by image and by region, and the number of regions changes at every step
-_MINOR = 1 / 4  # of the largest activation
+_MINOR, _PINNED = 1 / 4, 2  # of the largest activation, for one whole tensor and for all
 _OTHER_LEAVES = 16  # that are no parameters of the model: inputs, and a loss's own
 _warned: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -64,7 +64,7 @@ class Scope:
         self.disown_older_nodes()
         self.batches: dict[int, None] = {}  # the latest numbers of samples at which splitting started
         self.images: dict[tuple[int, ...], None] = {}  # in a step that is tiled, the spatial sizes of its activations
-        self.largest_image = 0  # bytes
+        self.largest_image = self.pinned = 0  # bytes
         self.buffers: list[weakref.ref[Any]] = []  # behind the stand-ins
         self.draws: dict[Any, Any] = {}  # how each state of a generator was drawn from
         self.is_in_a_checkpoint = any(regions.position())
@@ -140,6 +140,12 @@ class Scope:
     def is_minor(self, nbytes: int) -> bool:
         """Whether so much may be whole, in a step that is tiled."""
         return nbytes <= _MINOR * self.largest_image
+
+    def may_pin(self, nbytes: int) -> bool:
+        """The same for one of many, such as each attention block's result. If so, it is counted."""
+        fits = self.is_minor(nbytes) and self.pinned + nbytes <= _PINNED * self.largest_image
+        self.pinned += nbytes * fits
+        return fits
 
     def started(self, module: nn.Module) -> int:
         """Notes where splitting may start. Returns how often the model has been called again since `settled`."""

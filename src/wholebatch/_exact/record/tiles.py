@@ -10,7 +10,7 @@ from wholebatch._exact.graph.calls import Summed
 from wholebatch._exact.record import crops, groups, starts
 from wholebatch._exact.record.recording import Recording
 from wholebatch._exact.record.standins import is_split, mark_of
-from wholebatch._exact.rules import tiles
+from wholebatch._exact.rules import making, tiles
 from wholebatch._exact.rules.operators import Operator
 from wholebatch._exact.rules.step import Step
 
@@ -32,8 +32,7 @@ def expand(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -
         return result
     if operator.name in groups.EXPANSIONS:
         return groups.EXPANSIONS[operator.name](recorder, operator, arguments)
-    if operator.name in tiles.RULES and operator.name not in starts.NAMES - starts.LAYERS.keys():
-        _resume(recorder, arguments)
+    _resume(recorder, operator, arguments)
     if operator.name == "convolution_backward":
         return _gradients(recorder, operator, arguments)
     if operator.name in ("convolution", "_convolution"):
@@ -43,18 +42,42 @@ def expand(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -
     return NotImplemented
 
 
-def _resume(recorder: Recording, arguments: dict[str, Any]) -> None:
-    """After an operator that takes all its rows at once, as attention does, tiles resume only from a whole tensor.
+def _batch_of(x: Any) -> int:
+    return mark.value.layout.batch if isinstance(x, Tensor) and is_split(mark := mark_of(x)) else 0
 
-    That can never be dropped, so it must be small.
-    """
-    for key in arguments.keys() & {"input", "self", "grad_output"}:
-        uncut = (
-            isinstance(x := arguments[key], Tensor) and is_split(mark := mark_of(x)) and mark.value.layout.batch == 1
-        )
-        small = uncut and x.is_floating_point() and recorder.scope.is_minor(x.nbytes)
-        if small and (whole := recorder.defer(_WHOLE, {"self": x})) is not NotImplemented:
-            arguments[key] = whole
+
+def _resume(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> None:
+    """Some operators take all their rows at once, as attention does, and an embedding of the time has none. A tile can
+    read such a result only if it is whole. It can then never be dropped, so it must be small."""
+    batches = {key: _batch_of(x) for key, x in arguments.items()}
+    if 1 not in batches.values() or operator.rule is None or operator.name in making.NAMES:
+        return
+    largest = max((arguments[key].numel() for key, batch in batches.items() if batch > 1), default=0)
+    scope, has_halos = recorder.scope, operator.name in tiles.RULES
+    for key, x in [
+        (key, arguments[key]) for key, batch in batches.items() if batch == 1 and key not in operator.written
+    ]:
+        nbytes = mark_of(x).value.layout.nbytes
+        is_spread = 2 * nbytes <= largest * x.itemsize
+        is_first = has_halos and key in ("input", "self", "grad_output") and x.dim() > 2 and scope.may_pin(x.nbytes)
+        if (is_first or (is_spread and scope.is_minor(nbytes))) and x.is_floating_point():
+            arguments[key] = _whole(recorder, x)
+
+
+def _whole(recorder: Recording, x: Tensor) -> Tensor:
+    """An axis that is only broadcast stays so."""
+    once = recorder.view(
+        x,
+        [size if stride else 1 for size, stride in zip(x.shape, x.stride(), strict=True)],
+        x.stride(),
+        int(x.storage_offset()),
+    )
+    whole = recorder.defer(_WHOLE, {"self": once})
+    if whole is NotImplemented:
+        return x
+    return recorder.view(
+        whole, x.shape, [mine * bool(stride) for mine, stride in zip(whole.stride(), x.stride(), strict=True)]
+    )
 
 
 def _gradients(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> Any:
