@@ -5,7 +5,7 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/wholebatch/_kernels/csrc/
 
 .PHONY: demo test test-null lint docs bench evidence
 
-demo: $(VENV)/.with-demo
+demo: $(VENV)/.installed
 	$(BIN)/wholebatch demo
 
 test: $(VENV)/.with-test
@@ -21,12 +21,12 @@ lint: $(VENV)/.with-test
 	$(BIN)/lint-imports --no-cache
 
 docs: $(VENV)/.with-test
-	$(BIN)/mkdocs build --strict
+	$(BIN)/python docs/build.py
 
 bench: $(VENV)/.with-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-evidence: $(VENV)/.with-test
+evidence: $(VENV)/.with-bench
 	$(BIN)/python benchmarks/contrastive.py $(ARGS)
 	$(BIN)/python benchmarks/scenes.py $(ARGS)
 	$(BIN)/python benchmarks/fashion.py $(ARGS)
@@ -34,6 +34,10 @@ evidence: $(VENV)/.with-test
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/python -m pip install -e .
+	touch $@
 
 # An editable install of one extra, redone when the kernel or the requirements change.
 $(VENV)/.with-%: $(BUILD_INPUTS) | $(BIN)/python

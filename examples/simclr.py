@@ -7,7 +7,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 from torchvision.models import resnet18
 
-import wholebatch as wb  # new
+import wholebatch as wb
+from wholebatch.integrations.lightning import WholeBatchCallback  # new
 
 
 class SimCLR(L.LightningModule):
@@ -23,6 +24,9 @@ class SimCLR(L.LightningModule):
         print(f"loss {loss.item():.4f}")
         return loss
 
+    def validation_step(self, images):
+        self.log("spread", self.encoder(images).std())
+
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.02, momentum=0.9)
 
@@ -32,9 +36,9 @@ images = F.interpolate(torch.randn(32, 3, 4, 4), 96, mode="bilinear")
 
 # --8<-- [start:recipe]
 model = SimCLR()
-trainer = L.Trainer(devices=1, max_epochs=3, logger=False, enable_checkpointing=False, enable_progress_bar=False)
-with wb.exact(model, memory=0.6):  # new
-    trainer.fit(model, DataLoader(images, batch_size=32))  # the whole batch, and no accumulate_grad_batches
+callbacks = [WholeBatchCallback(memory=0.6)]  # new
+trainer = L.Trainer(devices=1, max_epochs=3, callbacks=callbacks, logger=False, enable_progress_bar=False)
+trainer.fit(model, DataLoader(images, batch_size=32))  # the whole batch, and no accumulate_grad_batches
 # --8<-- [end:recipe]
 
 print(wb.explain(model))

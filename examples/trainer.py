@@ -5,7 +5,8 @@ import tempfile
 import torch
 from transformers import ResNetConfig, ResNetForImageClassification, Trainer, TrainingArguments
 
-import wholebatch as wb  # new
+import wholebatch as wb
+from wholebatch.integrations.transformers import WholeBatchCallback  # new
 
 torch.manual_seed(0)
 data = [
@@ -24,9 +25,9 @@ arguments = TrainingArguments(
     report_to=[],
     disable_tqdm=True,
 )
-trainer = Trainer(model, arguments, train_dataset=data)
-with wb.exact(model, memory=0.25):  # new
-    trainer.train()
+trainer = Trainer(model, arguments, train_dataset=data, eval_dataset=data)
+trainer.add_callback(WholeBatchCallback(memory=0.25))  # new
+trainer.train()
 # --8<-- [end:recipe]
 
 print(*(f"loss {entry['loss']:.4f}" for entry in trainer.state.log_history if "loss" in entry), sep="\n")

@@ -7,37 +7,17 @@ take 100 ms.
 """
 
 import collections
-from typing import NamedTuple
 
 from nullgpu.log import listen
 from nullgpu.prices import Kernel, priced
+from wholebatch._tools.planning.cards import BUS, RAMP, Card, card_named
 
-
-class Card(NamedTuple):
-    flops: float  # a second, on tensor cores, from 16 bits into 32, without sparsity
-    bandwidth: float  # bytes a second
-
-
-# NVIDIA's specifications. The A100 is the SXM one of 80 GB, and the H100 is the SXM one.
-CARDS = {
-    "t4": Card(65e12, 320e9),
-    "3090": Card(71e12, 936e9),
-    "4090": Card(165e12, 1008e9),
-    "a100": Card(312e12, 2039e9),
-    "h100": Card(989e12, 3350e9),
-}
-# These five are round estimates, the same for every card. docs/benchmarks.md holds them against published throughputs.
-OF_PEAK_FLOPS = 0.7  # what a large convolution or matrix product reaches
-OF_PEAK_BANDWIDTH = 0.88  # what a large elementwise kernel reaches
-BUS = 25e9  # bytes a second: pinned copies over PCIe 4.0 ×16, whose peak is 32e9
+CARDS = {name: card_named(name.replace("a100", "a100 80GB")) for name in ("t4", "3090", "4090", "a100", "h100")}
 LAUNCH = 4e-6  # seconds that the driver takes from the host for each launch
-RAMP = 2e-6  # seconds that the device takes to start and drain each kernel
 
 
 def seconds(kernel: Kernel, card: Card) -> float:
-    computing = kernel.flops / (card.flops * OF_PEAK_FLOPS)
-    moving = kernel.moved / (card.bandwidth * OF_PEAK_BANDWIDTH)
-    return RAMP + max(computing, moving, kernel.sent / BUS)
+    return max(card.seconds(kernel.flops, kernel.moved), RAMP + kernel.sent / BUS)
 
 
 class Clock:

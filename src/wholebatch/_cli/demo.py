@@ -1,150 +1,76 @@
-"""Fits one step in a budget. Then trains a small network several ways, with the same start and batches."""
+"""Caps this process's memory so that stock PyTorch cannot take a step, and then takes it under `exact`."""
 
 import copy
-import time
-from collections.abc import Callable
-from contextlib import nullcontext
-from typing import NamedTuple
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
-import torch.nn.functional as F
-from rich import box
-from rich.console import Console
-from rich.progress import Progress
-from rich.table import Table
-from sklearn.datasets import load_digits
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 import wholebatch as wb
-from wholebatch._cli.measures import cosine, distance, gradients, statistics
+from wholebatch._cli.measures import distance, gradients
 from wholebatch._cli.networks import resnet
-from wholebatch._kernels.backends import describe_backend
+from wholebatch._exact.plan.budget import size_text
 
-BATCH, WIDTH, HELD_OUT = 32, 16, 450
-
-
-class Digits(NamedTuple):
-    images: Tensor
-    labels: Tensor
+_BATCH, _SIDE, _WIDTH = 128, 96, 8
+_BUDGET = 72 * 2**20  # bytes: about a fifth of the stock step's
+_CAP = 224 * 2**20  # for the whole process, whose allocator keeps much of what a step has freed
 
 
-class Block(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.body = nn.Sequential(*_convolution(WIDTH), nn.ReLU(), *_convolution(WIDTH))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.relu(x + self.body(x))
-
-
-def _convolution(inputs: int) -> list[nn.Module]:
-    return [nn.Conv2d(inputs, WIDTH, 3, padding=1, bias=False), nn.BatchNorm2d(WIDTH)]
-
-
-def _network() -> nn.Module:
-    torch.manual_seed(0)
-    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(WIDTH, 10)]
-    return nn.Sequential(*_convolution(1), nn.ReLU(), Block(), nn.MaxPool2d(2), Block(), *head)
-
-
-def _digits() -> tuple[Digits, Digits]:
-    data = load_digits()
-    order = torch.randperm(len(data.target), generator=torch.Generator().manual_seed(0))
-    images, labels = torch.tensor(data.images).float()[order, None] / 16, torch.tensor(data.target).long()[order]
-    return Digits(images[HELD_OUT:], labels[HELD_OUT:]), Digits(images[:HELD_OUT], labels[:HELD_OUT])
-
-
-def _backward(model: nn.Module, x: Tensor, y: Tensor, method: str, microbatch: int) -> None:
-    if method in ("unsplit", "Exact"):
-        F.cross_entropy(model(x), y).backward()
+@contextmanager
+def _capped() -> Iterator[None]:
+    """Only Linux can limit what a process allocates."""
+    if sys.platform != "linux":
+        yield
         return
-    with wb.accumulate(model) if method == "accumulate" else nullcontext():
-        for piece, labels in zip(x.split(microbatch), y.split(microbatch), strict=True):
-            output = checkpoint(model, piece, use_reentrant=False)
-            (F.cross_entropy(output, labels, reduction="sum") / len(x)).backward()
+    import psutil
+
+    process = psutil.Process()
+    before = process.rlimit(psutil.RLIMIT_DATA)
+    try:
+        process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + _CAP, before[1]))
+        yield
+    finally:
+        process.rlimit(psutil.RLIMIT_DATA, before)
 
 
-def _train(
-    method: str, microbatch: int, steps: int, train: Digits, test: Digits, advance: Callable[[], None]
-) -> list[str]:
-    """One row of the table."""
-    model = _network()
-    oracle = copy.deepcopy(model).double()  # follows the weights, and sees each batch once and whole
-    if method == "accumulate":
-        wb.convert(model)
-    elif method == "Exact":
-        model = wb.Exact(model, microbatch)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    draws, seconds, agreement = torch.Generator().manual_seed(0), 0.0, 0.0
+def _train(model: nn.Module, x: Tensor, steps: int, block: AbstractContextManager[Any], parts: int = 1) -> nn.Module:
     for _ in range(steps):
-        chosen = torch.randperm(len(train.labels), generator=draws)[:BATCH]
-        x, y = train.images[chosen], train.labels[chosen]
-        oracle.load_state_dict(dict(model.named_parameters()), strict=False)
-        oracle.zero_grad()
-        _backward(oracle, x.double(), y, "unsplit", BATCH)
-        start = time.perf_counter()
-        optimizer.zero_grad()
-        _backward(model, x, y, method, microbatch)
-        optimizer.step()
-        schedule.step()
-        seconds += time.perf_counter() - start
-        agreement += cosine(gradients(model), gradients(oracle)) / steps
-        advance()
-
-    with torch.no_grad():
-        wrong = (model.eval()(test.images).argmax(1) != test.labels).float().mean()
-    return [
-        method,
-        str(microbatch),
-        f"{int(model.get_buffer('1.num_batches_tracked')) / steps:g}",
-        f"{agreement:.3f}",
-        f"{distance(statistics(model), statistics(oracle)):.1%}",
-        f"{wrong:.1%}",
-        f"{seconds:.1f} s",
-        "PyTorch" if method in ("unsplit", "stock") else describe_backend(),
-    ]
-
-
-def _show_a_budget(console: Console) -> None:
-    """In float64, since rounding alone moves the float32 gradients of so deep a network by a per cent."""
-    torch.manual_seed(0)
-    x = F.interpolate(_digits()[0].images[:BATCH], 96).expand(-1, 3, -1, -1).double().contiguous()
-    stock = resnet(WIDTH, classes=10).double()
-    split, accumulated = copy.deepcopy(stock), copy.deepcopy(stock)
-    stock(x).square().mean().backward()
-    for part in x.chunk(4):
-        (accumulated(part).square().mean() / 4).backward()
-    with wb.exact(split, memory=0.25):
-        split(x).square().mean().backward()
-    console.print(f"One step of a narrow ResNet-50 on {BATCH} images, under wholebatch.exact(model, memory=0.25):\n")
-    console.print(str(wb.explain(split)), end="\n\n")
-    ours, plain = (distance(gradients(model), gradients(stock)) for model in (split, accumulated))
-    console.print(f"Its gradients differ from the unsplit step's by {ours:.0e} of their size.")
-    console.print(f"Those of plain accumulation in 4 parts differ by {plain:.0%}.\n")
+        model.zero_grad()
+        with block:
+            for part in x.chunk(parts) if parts > 1 else [x]:
+                (model(part).square().mean() / parts).backward()
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.sub_(parameter.grad, alpha=1e-3)  # type: ignore[arg-type]
+    return model
 
 
 def run(steps: int) -> None:
-    console = Console(markup=False, highlight=False)
-    _show_a_budget(console)
-    console.print(f"A small residual network on handwritten digits: {steps} steps of {BATCH} images.")
-    table = Table(box=box.SIMPLE_HEAD, padding=0)
-    table.add_column("BatchNorm")
-    for title in ("micro-\nbatch", "updates\nper step", "gradient\nagreement", "stats\nerror", "test\nerror", "time"):
-        table.add_column(title, justify="right")
-    table.add_column("back end", no_wrap=True)
-    train, test = _digits()
-    runs = [("unsplit", BATCH), *((method, size) for size in (2, 1) for method in ("stock", "accumulate", "Exact"))]
-    with Progress(console=Console(stderr=True)) as progress:
-        task = progress.add_task("training", total=steps * len(runs))
-        for method, size in runs:
-            row = _train(method, size, steps, train, test, lambda: progress.advance(task))
-            table.add_row(*row, end_section=method in ("unsplit", "Exact") and size > 1)
-    console.print(table)
-    console.print(
-        "Gradient agreement (the mean cosine) and the error of the running statistics are against stock BatchNorm in "
-        "float64 on the unsplit batch. 'stock' and 'accumulate' run checkpointed micro-batches. wholebatch.accumulate "
-        "pools the statistics of what each layer saw, but every micro-batch is still normalised alone, so the "
-        "gradients are stock's. wholebatch.Exact gives the unsplit batch's."
+    torch.manual_seed(0)
+    # In float64, since rounding alone moves the float32 gradients of a deep network by a per cent.
+    start, x = resnet(_WIDTH, (2, 2, 2, 2), classes=10).double(), torch.randn(_BATCH, 3, _SIDE, _SIDE).double()
+    failed, ours, stock, accumulated = (copy.deepcopy(start) for _ in range(4))
+    _train(start, x[:2, :, :32, :32], 1, wb.exact(start, 1))  # loads the code and starts the threads, before the cap
+    print(f"A ResNet with BatchNorm on {_BATCH} images, in a process that may take {size_text(_CAP)} more.\n")
+    with _capped():
+        _train(ours, x, steps, wb.exact(ours, memory=_BUDGET))
+        try:
+            _train(failed, x, 1, nullcontext())
+            print("Stock PyTorch:   it ran, since this system cannot enforce the limit. See what it takes below.")
+        except (RuntimeError, MemoryError) as error:
+            if isinstance(error, RuntimeError) and "allocate memory" not in str(error):
+                raise
+            print("Stock PyTorch:   out of memory.")
+    print(
+        f'Inside `with wholebatch.exact(model, memory="{_BUDGET >> 20}MiB")`, it fits:\n\n{wb.explain(ours)}\n',
+        flush=True,
     )
+    expected = gradients(_train(stock, x, steps, nullcontext()))
+    error = distance(gradients(ours), expected)
+    print(f"With the limit lifted, stock's gradients differ from those by {error:.0e} of their size.")
+    error = distance(gradients(_train(accumulated, x, steps, nullcontext(), parts=8)), expected)
+    print(f"Gradient accumulation in 8 parts would fit too, but differs by {error:.0%}.")
+    print("\nNext, for your own model and card: wholebatch plan torchvision:resnet50 --batch 512 --gpu 4090")

@@ -30,3 +30,11 @@ def show(found: dict[str, str]) -> None:
 
 def run() -> None:
     show(facts())
+
+
+def about(device: torch.device) -> dict[str, str]:
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return {"device": str(device)}
+    toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    name = torch.cuda.get_device_name(device)
+    return {"GPU": name, "device": f"{device}, {toolkit}, cuDNN {torch.backends.cudnn.version()}"}

@@ -1,16 +1,26 @@
 """The MODEL argument, and the other arguments that commands about a model share."""
 
+import difflib
 import importlib
+import inspect
+import json
 import os
+import re
+import socket
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
 
 from wholebatch._cli.text import first_line
 from wholebatch._errors import BadValue, WholebatchError
+
+FORMS = "torchvision:NAME, timm:NAME, transformers:CONFIG or package.module:factory"
+_LIBRARIES = "torchvision", "timm", "transformers"
 
 
 def usable(device: str) -> torch.device:
@@ -24,7 +34,8 @@ def usable(device: str) -> torch.device:
 
 def check(spec: str, device: str, plot: str | None) -> None:
     if not all(spec.partition(":")):
-        raise BadValue(f"MODEL must be torchvision:NAME, timm:NAME or package.module:factory, not {spec}")
+        likely = f"transformers:{spec}" if os.path.exists(spec) else "torchvision:resnet50"
+        raise BadValue(f"MODEL must be {FORMS}, not {spec}. Try {likely}")
     usable(device)
     if plot and (
         Path(plot).suffix[1:].lower() not in figure().canvas.get_supported_filetypes() or not Path(plot).parent.is_dir()
@@ -32,24 +43,81 @@ def check(spec: str, device: str, plot: str | None) -> None:
         raise BadValue(f"--plot needs a file such as plot.png or plot.svg, in a folder that exists, not {plot}")
 
 
+def _refuse_to_connect(*_: object, **__: object) -> None:
+    raise BadValue("it would download something. Build it with no pretrained weights, or from files that are here")
+
+
 def build(spec: str) -> nn.Module:
-    source, _, title = spec.partition(":")
+    """With random weights, and no network."""
+    source, _, title = (part.strip() for part in spec.partition(":"))
+    source = source.lower() if source.lower() in _LIBRARIES else source
     sys.path.append(os.getcwd())
-    found: Any = importlib.import_module(source)
-    if source == "torchvision":
-        takes_backbone = title in found.models.list_models(found.models.segmentation)
-        model = found.models.get_model(title, weights=None, **({"weights_backbone": None} if takes_backbone else {}))
-    elif source == "timm":
-        model = found.create_model(title, pretrained=False)
-    else:
-        for part in title.split("."):
-            found = getattr(found, part)
-        model = found()
+    with mock.patch.dict(os.environ, HF_HUB_OFFLINE="1"), mock.patch.object(socket, "getaddrinfo", _refuse_to_connect):
+        try:
+            module = importlib.import_module(source)
+        except ModuleNotFoundError as error:
+            remedy = f"Run: pip install {source}" if source in _LIBRARIES else f"MODEL must be {FORMS}"
+            raise BadValue(f"there is no module {error.name}. {remedy}") from None
+        builders = {"torchvision": _torchvision, "timm": _timm, "transformers": _transformers}
+        model = builders.get(source, _from_a_factory)(module, title)
     if not isinstance(model, nn.Module):
         raise BadValue(f"it gave {type(model).__name__}, not an nn.Module")
     if not any(module.training for module in model.modules()):
         model.train()
     return model
+
+
+def _among(name: str, names: Iterable[str], remedy: str) -> str:
+    """Whatever its case, hyphens and underscores."""
+    known = {re.sub(r"[\W_]", "", each.lower()): each for each in names}
+    if (bare := re.sub(r"[\W_]", "", name.lower())) in known:
+        return known[bare]
+    near = ", ".join(known[each] for each in difflib.get_close_matches(bare, known))
+    raise BadValue(f"nothing is called {name!r}. {f'Did you mean {near}? ' if near else ''}{remedy}")
+
+
+def _from_a_factory(found: Any, title: str) -> Any:
+    for part in title.split("."):
+        found = getattr(
+            found, part if hasattr(found, part) else _among(part, dir(found), "Name a function that returns the model")
+        )
+    return found()
+
+
+def _torchvision(torchvision: Any, title: str) -> Any:
+    models = torchvision.models
+    builder = models.get_model_builder(_among(title, models.list_models(), "See torchvision.models.list_models()"))
+    return builder(**{key: None for key in inspect.signature(builder).parameters if key.startswith("weights")})
+
+
+def _timm(timm: Any, title: str) -> Any:
+    name = title if timm.is_model(title) else _among(title, timm.list_models(), "See timm.list_models()")
+    return timm.create_model(name, pretrained=False)
+
+
+def _transformers(transformers: Any, title: str) -> Any:
+    """From a config.json or its folder, or with the defaults of a type such as `gpt2`."""
+    path, types = Path(title).expanduser(), transformers.CONFIG_MAPPING
+    if path.exists():
+        path = path / "config.json" if path.is_dir() else path
+        try:
+            settings = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise BadValue(f"cannot read {path}: {first_line(error)}. Pass a model's config.json") from None
+        if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
+            raise BadValue(f'{path} has no "model_type". Pass a model\'s config.json')
+        config = types[_among(settings["model_type"], types.keys(), "A newer transformers may know it")].from_dict(
+            settings
+        )
+    else:
+        config = types[
+            _among(title, types.keys(), "Nothing is downloaded: pass the path of a config.json, or its folder")
+        ]()
+    named = [getattr(transformers, name, None) for name in config.architectures or ()]
+    masked, causal = transformers.MODEL_FOR_MASKED_LM_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    usual = (x[type(config)] for x in (masked, causal, transformers.MODEL_MAPPING) if type(config) in x)
+    model_class = next(filter(None, named), None) or next(usual)
+    return (model_class[0] if isinstance(model_class, tuple) else model_class)(config).float()
 
 
 def figure() -> Any:

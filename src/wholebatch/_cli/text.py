@@ -1,10 +1,12 @@
 """Tables, and errors in one line."""
 
 
-def print_table(lines: list[list[str]]) -> None:
+def print_table(lines: list[list[str]], *, notes: bool = False) -> None:
+    """With `notes`, the last column is text."""
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for first, *cells in lines:
-        print(first.ljust(widths[0]), *(cell.rjust(n) for cell, n in zip(cells, widths[1:], strict=True)), sep="   ")
+        aligned = [cell.rjust(n) for cell, n in zip(cells, widths[1:], strict=True)]
+        print("   ".join([first.ljust(widths[0]), *aligned[:-1], (cells if notes else aligned)[-1]]).rstrip())
 
 
 def first_line(error: BaseException) -> str:

@@ -45,6 +45,9 @@ class Mode(TorchDispatchMode):
         return False
 
 
+Observer = TorchDispatchMode  # a mode that is not ours: it sees what really runs
+
+
 class FunctionMode(torch.overrides.TorchFunctionMode):
     """One that only looks on, so a converted layer may show itself to it as a single function."""
 

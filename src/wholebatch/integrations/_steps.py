@@ -1,4 +1,4 @@
-"""What the callbacks share: one window for each optimizer step."""
+"""What the callbacks share: one window for each optimizer step, and a block for each batch."""
 
 from collections.abc import Iterable
 
@@ -8,17 +8,32 @@ from wholebatch._batchnorm.convert import convert
 from wholebatch._batchnorm.layer import check_options
 from wholebatch._batchnorm.window import Window
 from wholebatch._distributed.ranks import Group
+from wholebatch._exact.block import Directory, options_for
+from wholebatch._exact.plan.budget import Memory
 
 
 class StepWindows:
-    def __init__(self, *, sync: str | None = None, group: Group = None, skip: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        *,
+        memory: Memory = None,
+        spill: Directory = None,
+        sync: str | None = None,
+        group: Group = None,
+        skip: Iterable[str] = (),
+    ) -> None:
         check_options(sync, group)
+        self._budget = None if memory is None and spill is None else options_for(nn.Module(), None, memory, spill)
         self._sync, self._group, self._skip = sync, group, skip if isinstance(skip, str) else tuple(skip)
         self._window: Window | None = None
 
     def _convert(self, model: nn.Module) -> None:
         self._close(commit=False)
         convert(model, sync=self._sync, group=self._group, skip=self._skip)
+
+    def _pools(self, accumulates: bool) -> bool:
+        """Under a budget a forward is a whole batch, unless the trainer accumulates. It then updates as stock's does."""
+        return accumulates or self._budget is None
 
     def _open(self, window: Window) -> None:
         if self._window is None:

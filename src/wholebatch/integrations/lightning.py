@@ -10,6 +10,8 @@ from wholebatch._batchnorm.pause import paused
 from wholebatch._batchnorm.window import Window
 from wholebatch._distributed.ranks import Group
 from wholebatch._errors import WholebatchError
+from wholebatch._exact.block import Block, Directory
+from wholebatch._exact.plan.budget import Memory
 from wholebatch.integrations._steps import StepWindows
 
 if TYPE_CHECKING:
@@ -23,21 +25,32 @@ __all__ = ["WholeBatchCallback"]
 
 
 class WholeBatchCallback(StepWindows, Callback):
-    """Converts the LightningModule, and updates its running statistics once per optimizer step.
+    """Runs each batch in a memory budget. If the trainer accumulates, BatchNorm updates once per optimizer step.
+
+    It converts the LightningModule. The budget holds in whatever process the strategy starts, and for validation too.
 
     Args:
-        sync: As for `convert`.
-        group: As for `convert`.
-        skip: As for `convert`. Paths start from the LightningModule.
+        memory: As for `exact`: "8GiB", a share, or "auto" for what is free. With neither this nor `spill`, nothing is
+        split. spill: As for `exact`. sync: As for `convert`. group: As for `convert`. skip: As for `convert`. Paths
+        start from the LightningModule.
 
     Examples:
         >>> import lightning as L
         >>> from wholebatch.integrations.lightning import WholeBatchCallback
-        >>> trainer = L.Trainer(accumulate_grad_batches=8, callbacks=[WholeBatchCallback()], logger=False)
+        >>> trainer = L.Trainer(callbacks=[WholeBatchCallback(memory="8GiB")], logger=False)
     """
 
-    def __init__(self, *, sync: str | None = None, group: Group = None, skip: Iterable[str] = ()) -> None:
-        super().__init__(sync=sync, group=group, skip=skip)
+    def __init__(
+        self,
+        *,
+        memory: Memory = None,
+        spill: Directory = None,
+        sync: str | None = None,
+        group: Group = None,
+        skip: Iterable[str] = (),
+    ) -> None:
+        super().__init__(memory=memory, spill=spill, sync=sync, group=group, skip=skip)
+        self._block: Block | None = None
         self._pause, self._hooks = ExitStack(), ExitStack()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -51,10 +64,25 @@ class WholeBatchCallback(StepWindows, Callback):
         self._convert(pl_module)  # after configure_model and sync_batchnorm=True, which make or replace layers
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
-        self._open(Window(pl_module))
+        if self._pools(trainer.accumulate_grad_batches > 1):
+            self._open(Window(pl_module))
+        self._begin_batch(trainer, pl_module)
+
+    def _begin_batch(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        if self._budget is not None and self._block is None:
+            self._block = Block(pl_module, self._budget).open()
+
+    def _end_batch(self, *_: Any, error: type[BaseException] | None = None, **__: Any) -> None:
+        block, self._block = self._block, None
+        if block is not None:
+            block.__exit__(error)
+
+    # A hook can end an epoch between the start of a batch and its end.
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _begin_batch
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = on_train_epoch_end = _end_batch
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        if pl_module.automatic_optimization:
+        if pl_module.automatic_optimization and self._pools(trainer.accumulate_grad_batches > 1):
             self._close(commit=True)
             # LBFGS and SAM run the closure again, on the same batch, before their step ends.
             self._pause.enter_context(paused(pl_module))
@@ -63,6 +91,7 @@ class WholeBatchCallback(StepWindows, Callback):
             self._window.commit()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        self._end_batch()
         self._resume()  # a step that GradScaler skips runs no hook
         if self._window is not None and self._window._close_if_empty():  # so that recalibrate works between steps
             self._window = None
@@ -78,6 +107,7 @@ class WholeBatchCallback(StepWindows, Callback):
         self._close(commit=False)  # what is pending belongs to a step that was never taken
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._end_batch(error=KeyboardInterrupt)  # which computes nothing more, and so cannot hide the exception
         self._resume()
         self._close(commit=False)
 

@@ -6,9 +6,12 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from torch import nn
 from transformers import Trainer, TrainerCallback
 
 from wholebatch._batchnorm.window import Window
+from wholebatch._errors import WholebatchError
+from wholebatch._exact.block import Block
 from wholebatch._torch.internals import callers
 from wholebatch.integrations._steps import StepWindows
 
@@ -16,23 +19,35 @@ __all__ = ["WholeBatchCallback"]
 
 
 class WholeBatchCallback(StepWindows, TrainerCallback):
-    """Converts the model, and updates its running statistics once per optimizer step.
+    """Runs each batch in a memory budget. If the trainer accumulates, BatchNorm updates once per optimizer step.
+
+    It converts the model. It serves `Trainer` and its subclasses, such as sentence-transformers'.
 
     Args:
-        sync: As for `convert`.
-        group: As for `convert`.
-        skip: As for `convert`. Paths start from the model.
+        memory: As for `exact`: "8GiB", a share, or "auto" for what is free. With neither this nor `spill`, nothing is
+        split. spill: As for `exact`. sync: As for `convert`. group: As for `convert`. skip: As for `convert`. Paths
+        start from the model.
 
     Examples:
         >>> from wholebatch.integrations.transformers import WholeBatchCallback
-        >>> callbacks = [WholeBatchCallback(sync="running")]  # for `Trainer`
+        >>> callbacks = [WholeBatchCallback(memory="8GiB")]  # for `Trainer`
     """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._convert(kwargs["model"])
+        if self._budget is None:
+            return
+        if (training := _training()) is None:
+            raise WholebatchError("memory= needs transformers' Trainer. In another loop, use wholebatch.exact.")
+        # No callback hears of an exception, so a block that one opened could be left open. These hold it in a `with`.
+        trainer = training.f_locals["self"]
+        for name in ("training_step", "prediction_step"):
+            step = getattr(trainer, name)
+            setattr(trainer, name, _InABlock(self, trainer, step.run if isinstance(step, _InABlock) else step))
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._open(Window(kwargs["model"], abandoned=_has_ended()))
+        if self._pools(args.gradient_accumulation_steps > 1):
+            self._open(Window(kwargs["model"], abandoned=_has_ended()))
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._close(commit=True)
@@ -41,11 +56,29 @@ class WholeBatchCallback(StepWindows, TrainerCallback):
         self._close(commit=False)  # what is pending belongs to a step that was never taken
 
 
+class _InABlock:
+    """One of a trainer's steps."""
+
+    def __init__(self, callback: WholeBatchCallback, trainer: Any, run: Callable[..., Any]) -> None:
+        self._callback, self._trainer, self.run = callback, trainer, run
+        self.__wrapped__ = run  # for its signature
+
+    def __call__(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        budget, trainer = self._callback._budget, self._trainer
+        if budget is None or self._callback not in trainer.callback_handler.callbacks:
+            return self.run(model, *args, **kwargs)
+        with Block(model if isinstance(model, nn.DataParallel) else trainer.model, budget):
+            return self.run(model, *args, **kwargs)
+
+
+def _training() -> FrameType | None:
+    frames = (f for f in callers() if f.f_code.co_name == "train" and isinstance(f.f_locals.get("self"), Trainer))
+    return next(frames, None)
+
+
 def _has_ended() -> Callable[[], bool] | None:
     """A test for the end of the running `Trainer.train`. No callback hears of an exception, or of Ctrl-C."""
-    training = next(
-        (f for f in callers() if f.f_code.co_name == "train" and isinstance(f.f_locals.get("self"), Trainer)), None
-    )
+    training = _training()
     thread = threading.get_ident()
 
     def ended() -> bool:

@@ -22,7 +22,7 @@ from wholebatch._kernels import backends, trust
 def run(*, device: str | None, json: bool) -> None:
     start = time.monotonic()
     place = models.usable(device or str(torch.accelerator.current_accelerator(check_available=True) or "cpu"))
-    facts = env.facts() | _about(place)
+    facts = env.facts() | env.about(place)
     usable: list[str] = []
     results: list[Result] = []
     timings: list[costs.Timing] = []
@@ -62,14 +62,6 @@ def run(*, device: str | None, json: bool) -> None:
         _summarise(timings, counts, seconds)
     if counts["FAILED"]:
         raise wb.WholebatchError(f"{counts['FAILED']} of the checks failed. Please report that, with all this output.")
-
-
-def _about(device: torch.device) -> dict[str, str]:
-    if device.type != "cuda" or not torch.cuda.is_available():
-        return {"device": str(device)}
-    toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
-    name = torch.cuda.get_device_name(device)
-    return {"GPU": name, "device": f"{device}, {toolkit}, cuDNN {torch.backends.cudnn.version()}"}
 
 
 def _why_not(backend: str, device: torch.device) -> str | None:

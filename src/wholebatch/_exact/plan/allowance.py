@@ -68,6 +68,10 @@ class Allowance:
         self.crowded = False  # stored values have gone to make room for whole ones
         self.owed: tuple[int, str] = 0, ""  # the most that was taken before the budget was known, and for what
 
+    def as_on_a_gpu(self) -> None:
+        """For a step that is only planned."""
+        self._on_cpu = False
+
     def recall(self, opening: Hashable) -> None:
         if self._opening is None:
             self._opening, self.lesson = opening, self._lessons.get(opening, Lesson())

@@ -143,7 +143,7 @@ class Recorder(Recording):
                     return result
                 if not self.scope.grain and marks and operator.name in _SHIFTED:
                     crops.with_crops(self, operator, arguments)
-                marks = marks_of(tensors_in(arguments.values())) if self.scope.grain <= 0 else marks
+                marks = marks_of(tensors_in(arguments.values())) if marks and self.scope.grain <= 0 else marks
                 if expand and (result := expand(self, operator, arguments)) is not NotImplemented:
                     return result
                 start = None if any(map(is_split, marks)) else self._start(operator, arguments, in_backward)

@@ -1,0 +1,1 @@
+"""What a step would cost, found without running it: for `wholebatch plan`."""
