@@ -1,15 +1,9 @@
 site_name: wholebatch
 theme:
-  name: material
   font: false  # no requests to other hosts
   features: [content.code.copy]
 use_directory_urls: false
-hooks: [docs/hooks.py]
-exclude_docs: hooks.py
-validation:
-  anchors: warn
-  omitted_files: warn
-  unrecognized_links: warn
+docs_dir: build/manual  # which docs/build.py fills
 markdown_extensions:
   - pymdownx.snippets: {check_paths: true}
   - pymdownx.superfences
@@ -30,12 +24,14 @@ plugins:
             show_source: false
 nav:
   - Home: index.md
-  - one-gpu.md
   - recipes.md
-  - choosing.md
-  - exact.md
   - memory.md
+  - plan.md
+  - exact.md
+  - tiles.md
   - gpu.md
+  - one-gpu.md
+  - choosing.md
   - distributed.md
   - trainers.md
   - migrating.md

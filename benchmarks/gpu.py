@@ -13,7 +13,8 @@ from pathlib import Path
 
 import torch
 
-from gpu_cases import BY_HAND, DIVISORS, PUBLISHED, ROWS, VARIED
+import headline
+from gpu_cases import BY_HAND, DIVISORS, PUBLISHED, ROWS, TILES, VARIED
 from page import publish
 from timing import table
 
@@ -25,6 +26,7 @@ PARTS = {  # and the rows of each
     "varied": list(VARIED),
     "checkpointed": list(ROWS),
     "by_hand": list(BY_HAND),
+    "tiles": list(TILES),
     "published": ["timm"],
     "compiled": list(ROWS),
     "compiled_fits": list(ROWS),
@@ -124,6 +126,27 @@ def by_hand(results):
     return table(header, [[title, *cells(results["by_hand"][key])] for key, title in BY_HAND.items()])
 
 
+def tiles(results):
+    def cells(found):
+        def beside_stock(name):
+            return f"{found[name] / found['stock']['step_ms']:.2f}" if found["stock"] else f"{found[name] / 1000:.1f} s"
+
+        shares = [f"{found['reserved_mib'] / found['budget_mib']:.2f}", f"{found['flops_ratio']:.2f}"]
+        halos = f"{found['tiles']}, {found['halo_ratio']:.0%}"
+        return [*map(beside_stock, ("step_ms", "device_ms")), *shares, halos, f"{found['host_mib'] / 1024:.1f} GiB"]
+
+    header = [
+        "step",
+        "time",
+        "the device's alone",
+        "reserved over budget",
+        "arithmetic",
+        "most tiles, and their halos",
+        "host memory",
+    ]
+    return table(header, [[title, *cells(results["tiles"][key])] for key, title in TILES.items()])
+
+
 def published(results):
     def cells(name, kind):
         read, projected = getattr(PUBLISHED[name], kind), results["published"]["timm"][name][kind]
@@ -139,6 +162,9 @@ def write():
     publish("benchmarks.md", "gpu", "\n\n".join(part(results) for part in (summary, budgets, resnet, varied)), host)
     if BY_HAND.keys() <= results.get("by_hand", {}).keys():
         publish("benchmarks.md", "gpu_by_hand", by_hand(results), host)
+        headline.write(results["by_hand"])
+    if TILES.keys() <= results.get("tiles", {}).keys():
+        publish("benchmarks.md", "gpu_tiles", tiles(results), host)
     if "published" in results:
         publish("benchmarks.md", "gpu_published", published(results), host)
 
@@ -153,7 +179,7 @@ def update(parts=tuple(part for part in PARTS if part not in SLOW), rows=None):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
-    parser.add_argument("--rows", nargs="+", choices=[*ROWS, *VARIED, *BY_HAND])
+    parser.add_argument("--rows", nargs="+", choices=[*ROWS, *VARIED, *BY_HAND, *TILES])
     parser.add_argument("--no-write", action="store_true", help="keep the results, and leave the manual as it is")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):

@@ -30,6 +30,14 @@ BY_HAND = {
     "llama-long": "Llama, 1 of 16,384",
     "gpt2": "GPT-2 with dropout, 32 of 1,024",
     "segresnet": "SegResNet, 1 at 160³",
+    "unet": "3-D U-Net, 2 at 128³",
+    "resnet50-512": "ResNet-50, 512 at 224²",
+}
+TILES = {
+    "segresnet/4": "SegResNet, 1 at 160³, in 1/4",
+    "segresnet/10": "The same in 1/10",
+    "unet/6": "3-D U-Net, 2 at 128³, in 1/6",
+    "resnet34": "ResNet-34, 1 at 16,384², in 8 GiB",
 }
 
 

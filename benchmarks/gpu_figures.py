@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import wholebatch as wb
 from gpu_cases import DIVISORS, PUBLISHED, ROWS, VARIED
-from gpu_language import by_hand
+from gpu_language import by_hand, tiles
 from nullgpu.measure import MIB, Peaks, measured
 from nullgpu.training import Training
 
@@ -165,6 +165,6 @@ def published(_):
 if __name__ == "__main__":
     parts = {
         part.__name__: part
-        for part in (exact, checkpointed, compiled, compiled_fits, first, varied, published, by_hand)
+        for part in (exact, checkpointed, compiled, compiled_fits, first, varied, published, by_hand, tiles)
     }
     print(json.dumps(parts[sys.argv[1]](sys.argv[2])))

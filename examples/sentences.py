@@ -1,4 +1,5 @@
-"""sentence-transformers, with every other pair in a large batch as a negative. The plain loss serves: it needs no cache."""
+"""sentence-transformers, with every other pair in a large batch as a negative. The plain loss serves: it needs no
+cache."""
 
 import tempfile
 
@@ -18,7 +19,9 @@ data = Dataset.from_dict({"anchor": texts[:64], "positive": texts[64:]})
 folder = tempfile.mkdtemp(dir=".")  # in place of a pretrained model's name
 BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(folder)
 sizes = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 3, "num_attention_heads": 2}
-BertModel(BertConfig(vocab_size=len(words), hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0, **sizes)).save_pretrained(folder)
+BertModel(
+    BertConfig(vocab_size=len(words), hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0, **sizes)
+).save_pretrained(folder)
 
 # --8<-- [start:recipe]
 model = SentenceTransformer(folder)

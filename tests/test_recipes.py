@@ -1,4 +1,5 @@
-"""The recipes in the manual really train, with at most four new lines, and end where the same trainer does without them."""
+"""The recipes in the manual really train, with at most four new lines, and end where the same trainer does without
+them."""
 
 import re
 import zipfile
@@ -33,7 +34,9 @@ def edited(text, edits):
     return text
 
 
-@pytest.mark.parametrize("name", ["detection", "runner", "simclr", "trainer", "conformer", "lora", "sentences", "volumes"])
+@pytest.mark.parametrize(
+    "name", ["detection", "runner", "simclr", "trainer", "conformer", "lora", "sentences", "volumes"]
+)
 def test_the_loss_falls(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     run(source(name))
@@ -54,7 +57,8 @@ def test_ultralytics_keeps_its_ema_and_saves_a_checkpoint_of_its_own(tmp_path, m
     assert torch.load(trainer.last, weights_only=False)["model"].model[0].bn.running_mean.any()
 
 
-# For each recipe: edits that make its first run validate and save, edits that make a second resume, and the trained model.
+# For each recipe: edits that make its first run validate and save, edits that make a second resume, and the trained
+# model.
 def by_trainer(**more):
     saves = {"max_steps=5,": 'max_steps=4, eval_strategy="steps", eval_steps=2, save_steps=2,', **more}
     resumes = {"trainer.train()": 'trainer.train(first + "/checkpoint-2")'}
@@ -62,15 +66,19 @@ def by_trainer(**more):
 
 
 def by_hand(steps, validation, **more):
-    saves = f"    with torch.no_grad():\n        model.eval(){validation}\n    torch.save([model.state_dict(), optimizer.state_dict()], 'saved')\n"
+    saves = f"    with torch.no_grad():\n        model.eval(){validation}\n"
+    saves += "    torch.save([model.state_dict(), optimizer.state_dict()], 'saved')\n"
     loads = "[each.load_state_dict(state) for each, state in zip((model, optimizer), torch.load('saved'))]\n"
     shorter = {f"range({steps})": "range(2)", **more}
     return shorter | {"# --8<-- [end": saves + "# --8<-- [end"}, shorter | {"\nwith ": f"\n{loads}with "}, "model"
 
 
 SIMCLR = "trainer.fit(model, DataLoader(images, batch_size=32))"
+BOTH = "trainer.fit(model, *[DataLoader(images, 32)] * 2"
 RUNNER = 'train_cfg={"by_epoch": True, "max_epochs": 3},'
-VALIDATES = 'val_dataloader=DataLoader(data, 16), val_cfg={}, val_evaluator=[], train_cfg={"by_epoch": True, "max_epochs": '
+VALIDATES = (
+    'val_dataloader=DataLoader(data, 16), val_cfg={}, val_evaluator=[], train_cfg={"by_epoch": True, "max_epochs": '
+)
 YOLO = "plots=False)"
 RESUMED = {
     "trainer": by_trainer(),
@@ -80,8 +88,11 @@ RESUMED = {
     "conformer": by_hand(5, "(sounds)"),
     "volumes": by_hand(4, "(volume)"),
     "simclr": (
-        {"max_epochs=3": "max_epochs=1", SIMCLR: "trainer.fit(model, *[DataLoader(images, 32)] * 2); first = trainer"},
-        {"max_epochs=3": "max_epochs=2", SIMCLR: "trainer.fit(model, *[DataLoader(images, 32)] * 2, ckpt_path=first.checkpoint_callback.best_model_path)"},
+        {"max_epochs=3": "max_epochs=1", SIMCLR: BOTH + "); first = trainer"},
+        {
+            "max_epochs=3": "max_epochs=2",
+            SIMCLR: BOTH + ", ckpt_path=first.checkpoint_callback.best_model_path)",
+        },
         "model",
     ),
     "runner": (
@@ -97,8 +108,12 @@ RESUMED = {
 }
 # Dropout draws other numbers in a step that is split, and Ultralytics makes its pictures float32.
 SETUP = {
-    "conformer": {"layerdrop=0.0,": "layerdrop=0.0, **{key: 0.0 for key in Wav2Vec2ConformerConfig().to_dict() if 'dropout' in key},"},
-    "runner": {'        loss = F.cross': '        if mode == "predict":\n            return [{}] * len(images)\n        loss = F.cross'},
+    "conformer": {
+        "layerdrop=0.0,": "layerdrop=0.0, **{x: 0.0 for x in Wav2Vec2ConformerConfig().to_dict() if 'dropout' in x},"
+    },
+    "runner": {
+        "loss = F.cross": 'if mode == "predict":\n            return [{}] * len(images)\n        loss = F.cross'
+    },
 }
 
 

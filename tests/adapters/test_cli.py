@@ -11,25 +11,20 @@ import wholebatch as wb
 from wholebatch._cli.main import main
 
 
-def test_the_demo(capsys):
-    assert main(["demo", "--steps", "2"]) == 0
-    output = capsys.readouterr().out
-    assert int(re.search(r"peak memory .*\((\d+)%\)", output)[1]) <= 25
-    assert float(re.search(r"by (\S+) of their size", output)[1]) < 1e-7  # as for the other real models
-    rows = {" ".join(words[:2]): words[2:] for line in output.splitlines() if (words := line.split())}
-    assert rows["unsplit 32"][:3] == rows["Exact 1"][:3] == rows["Exact 2"][:3] == ["1", "1.000", "0.0%"]
-    assert (rows["stock 2"][0], rows["accumulate 2"][0]) == ("32", "1")
-    assert float(rows["accumulate 1"][1]) < 0.9
-    assert float(rows["accumulate 2"][2][:-1]) < float(rows["stock 2"][2][:-1])
-    assert "native" in rows["Exact 1"]
+def test_the_demo():
+    """In a process of its own, since it limits that one's memory."""
+    result = subprocess.run([sys.executable, "-m", "wholebatch", "demo"], capture_output=True, text=True, check=True)
+    assert "out of memory" in result.stdout
+    assert int(re.search(r"peak memory .*\((\d+)%\)", result.stdout)[1]) <= 25
+    assert float(re.search(r"by (\S+) of their size", result.stdout)[1]) < 1e-8
+    assert int(re.search(r"differs by (\d+)%", result.stdout)[1]) > 10
 
 
 def test_a_missing_extra_is_one_line(capsys, monkeypatch):
-    monkeypatch.delitem(sys.modules, "wholebatch._cli.demo", raising=False)
-    monkeypatch.setitem(sys.modules, "sklearn.datasets", None)
-    assert main(["demo"]) == 1
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    assert main(["plan", "torchvision:resnet18", "--plot", "plot.png"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
-    assert "pip install '.[demo]'" in line
+    assert "pip install '.[plot]'" in line
 
 
 def test_a_bad_argument(capsys):
@@ -44,7 +39,7 @@ def test_python_dash_m():
 
 
 FACTORIES = r"""
-import os, signal, torch
+import os, signal, socket, torch
 from torch import nn
 
 def odd():
@@ -70,6 +65,9 @@ class Reads(nn.Linear):
 
 def reads():
     return nn.Sequential(Reads(3, 3))
+
+def downloads():
+    socket.getaddrinfo("localhost", 80)
 
 def small():
     return nn.Sequential(nn.Linear(3, 4), Small(4), nn.RReLU())
@@ -149,7 +147,7 @@ def test_plan_makes_no_batch(capfd, tmp_path):
 
 @pytest.mark.usefixtures("factories")
 def test_the_least_budget_that_plan_gives_works(capfd):
-    assert main(["plan", "factories:deep", "--input", "3x16x16"]) == 0
+    assert main(["plan", "factories:deep", "--input", "(3, 16, 16)"]) == 0
     least = re.search(r"least budget that works is (.*?B)", capfd.readouterr().out)[1]
     model = wb.Exact(sys.modules["factories"].deep(), memory=least)
     model(torch.randn(32, 3, 16, 16)).sum().backward()
@@ -162,7 +160,15 @@ def test_the_least_budget_that_plan_gives_works(capfd):
     [
         (["factories:missing"], "cannot build"),
         (["factories:small", "--input", "5"], "fails on input of shape (32, 5)"),
-        (["factories:small", "--input", "3", "--batch", "1"], "2 or more"),
+        (["factories:smal"], "Did you mean small"),
+        (["torchvision:resnet51"], "Did you mean resnet50"),
+        (["resnet50"], "MODEL must be"),
+        (["nowhere:model"], "no module nowhere"),
+        (["transformers:meta-llama/Llama-2-7b"], "Nothing is downloaded"),
+        (["transformers:factories.py"], "cannot read factories.py"),
+        (["factories:downloads"], "it would download something"),
+        (["factories:deep", "--gpu", "4095"], "no card is known as '4095'"),
+        (["factories:deep", "--gpu", "A100"], "'A100 40GB' or 'A100 80GB'"),
         (["factories:reads", "--input", "3"], "needs a tensor's values in layer '0'"),
     ],
 )

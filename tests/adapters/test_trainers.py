@@ -13,8 +13,10 @@ from torch.utils.data import DataLoader
 
 import wholebatch as wb
 from distributed.test_engines import train_oracle
+from support import spawned
 from support.oracle import close, loss, network, randomised, same_buffers, same_step, skewed, updates
 from support.pool import on_ranks
+from wholebatch._torch import dispatch
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 RATE = 0.001
@@ -301,3 +303,55 @@ def test_importing_wholebatch_imports_no_trainer():
         "import sys, wholebatch.integrations; assert not {'lightning', 'transformers', 'accelerate'} & {*sys.modules}"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def lightning_fit(net, data, callbacks, **options):
+    import lightning as L
+
+    trainer = L.Trainer(
+        accelerator="cpu",
+        max_epochs=2,
+        callbacks=callbacks,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        **options,
+    )
+    trainer.fit(spawned.Module(net), DataLoader(data, 8), DataLoader(data, 8))
+    return trainer
+
+
+def test_lightning_opens_the_block_in_each_process_that_it_spawns():
+    from wholebatch.integrations.lightning import WholeBatchCallback
+
+    net, data = spawned.deep(), torch.randn(32, 4, 16, 16, dtype=torch.float64)
+    oracle, options = copy.deepcopy(net), {"devices": 2, "strategy": "ddp_spawn"}
+    lightning_fit(oracle, data, [], **options)
+    trainer = lightning_fit(net, data, [WholeBatchCallback(memory=0.5)], **options)
+    agree(net, oracle)
+    assert 0 < trainer.callback_metrics["share"] <= 0.5
+
+
+@pytest.mark.parametrize("trainer", ["lightning", "transformers"])
+def test_a_step_that_fails_under_a_budget_leaves_no_block_open(trainer, tmp_path):
+    from transformers import Trainer, TrainingArguments
+
+    callback = importlib.import_module(f"wholebatch.integrations.{trainer}").WholeBatchCallback(memory=0.5)
+    net, data = spawned.deep(), torch.randn(8, 4, 16, 16, dtype=torch.float64)
+    net[-1].register_forward_hook(lambda module, *_: 1 / 0 if module.training else None)
+    arguments = TrainingArguments(tmp_path, report_to=[], use_cpu=True)
+    runs = {
+        "lightning": lambda: lightning_fit(net, data, [callback]),
+        "transformers": lambda: Trainer(
+            Model(net), arguments, train_dataset=[{"x": x} for x in data], callbacks=[callback]
+        ).train(),
+    }
+    with pytest.raises(ZeroDivisionError):
+        runs[trainer]()
+    assert not dispatch.depth()
+
+
+@pytest.mark.parametrize("trainer", ["lightning", "transformers"])
+def test_a_callback_refuses_a_bad_budget_at_once(trainer):
+    with pytest.raises(wb.WholebatchError, match="Did you mean 8 GiB"):
+        importlib.import_module(f"wholebatch.integrations.{trainer}").WholeBatchCallback(memory=8)

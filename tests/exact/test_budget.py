@@ -217,7 +217,7 @@ def test_a_refusal_names_the_layer():
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_batch_that_cannot_be_split_is_held_to_the_budget_too(form):
-    model, x = Chain(), images()[:1]
+    model, x = Chain(), images()[:1, :, :12]  # too few rows for tiles
     before = snapshot(model)
     with pytest.raises(wb.WholebatchError, match="are whole") as caught:
         form(model, lambda model, call: a_step(model, call, x), None, memory="64KiB")

@@ -332,3 +332,36 @@ def test_logits_that_are_shifted_are_never_whole(tokens):
 
     ids = torch.randint(200, (1, tokens))
     assert not fits(1 / 4, nn.Sequential(nn.Embedding(200, 16), *dense(), nn.Linear(16, 200)), step).whole
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_that_edits_its_own_cast_of_a_weight(reentrant):
+    def halved(x):
+        weight = matrix.double()
+        weight.data.mul_(0.5)
+        return (x @ weight).tanh()
+
+    def loop(model, call):
+        checkpoint(halved, model(randn(32, 64, 16)), use_reentrant=reentrant).square().mean().backward()
+
+    matrix = randn(16, 16).float()
+    agree(functools.partial(FORMS[2], microbatch=None, memory=900_000), repeated(dense, 4), loop)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_reentrant_checkpoints_gradients_are_there_for_a_callback_at_the_end(create_graph):
+    class Queues(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x, callback: vars(ctx).update(callback=callback) or x.clone())
+
+        @staticmethod
+        def backward(ctx, gradient):
+            torch.autograd.Variable._execution_engine.queue_callback(ctx.callback)
+            return gradient, None
+
+    def loop(model, call):
+        seen, total = [], checkpoint(model[1:], model[0](randn(32, 64, 16)), use_reentrant=True).square().mean()
+        Queues.apply(total, lambda: seen.append(model[2].weight.grad.clone())).backward(create_graph=create_graph)
+        return seen
+
+    agree(functools.partial(FORMS[2], microbatch=None, memory=1_500_000), repeated(dense, 4), loop)

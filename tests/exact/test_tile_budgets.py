@@ -139,7 +139,7 @@ def test_a_disk_that_is_too_small_is_refused_before_any_work(tmp_path):
         mock.patch.object(spill, "free_in", return_value=1000),
         mock.patch("wholebatch._exact.run.runner.Runner.run", side_effect=AssertionError),
         pytest.raises(wb.WholebatchError, match=r"needs [\d.]+ MiB in .* and 1000 B is free"),
-        wb.exact(model, memory=1 / 16, spill=tmp_path),
+        wb.exact(model, memory=1 / 50, spill=tmp_path),
     ):
         loss(model(x)).backward()
     assert unchanged(model, before)
@@ -177,3 +177,33 @@ def test_an_embedding_that_is_added_to_every_position_leaves_the_tiles(tmp_path)
 
     layers = nn.Linear(3, 8), nn.Conv2d(1, 8, 1), *(nn.Conv2d(8, 8, 3, padding=1) for _ in range(4))
     assert fits(1 / 8, Conditioned(layers), on(randn(1, 1, 256, 32))).tiles > 1
+
+
+def test_a_value_is_spilled_even_by_a_sweep_whose_tiles_never_read_it(tmp_path):
+    layers = nn.Conv2d(2, 8, 3, 1, 1), nn.Tanh(), nn.LPPool2d(2, 2), nn.Conv2d(8, 8, 3, 1, 1), nn.Tanh()
+    stock, x = nn.Sequential(*layers, nn.Conv2d(8, 2, 3, 1, 1)).double(), randn(1, 2, 96, 40)
+    on(x)(stock)
+    for share in (0.1, 0.11, 0.12, 0.13, 0.14):
+        ours = copy.deepcopy(stock)
+        with wb.exact(ours, memory=share, spill=tmp_path):
+            on(x)(ours)
+        torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (ours, stock)))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [nn.ReflectionPad1d(3), nn.AvgPool1d(4), nn.Upsample(scale_factor=2), nn.Conv1d(8, 8, 3, dilation=999)],
+    ids=str,
+)
+def test_a_long_signal_keeps_its_budget(layer):
+    assert fits(1 / 4, nn.Sequential(nn.Conv1d(1, 8, 3), layer, nn.Conv1d(8, 1, 3)), on(randn(1, 1, 50_000))).tiles > 1
+
+
+@pytest.mark.parametrize("samples", [1, 2])
+def test_every_budget_above_the_least_works_though_the_first_layer_is_narrow(samples):
+    layers = nn.Conv2d(3, 3, 1), nn.Conv2d(3, 64, 3, 1, 1), nn.ReLU(), nn.Upsample(scale_factor=2)
+    model = nn.Sequential(*layers, nn.Conv2d(64, 3, 3, 1, 1))
+    for mib in (4, 6, 10, 16, 24, 40):
+        with wb.exact(model, memory=mib * 2**20):
+            on(torch.randn(samples, 3, 64, 64))(model)
+        assert wb.explain(model).peak_bytes <= mib * 2**20

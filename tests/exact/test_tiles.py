@@ -78,7 +78,7 @@ def average_pool(chance, rank):
 
 
 def adaptive_pool(chance, rank):
-    sizes = [chance.choice([1, 2, 3, 9, 13, 40]), *each(chance, rank - 1, 1, 5)]
+    sizes = [chance.choice([1, 2, 3, 8, 9, 13, 40]), *each(chance, rank - 1, 1, 5)]
     return layer(chance.choice(["AdaptiveAvgPool", "AdaptiveMaxPool"]), rank)(sizes)
 
 
@@ -93,7 +93,7 @@ def resize(chance, rank):
     if "linear" in mode:
         settings |= {"align_corners": chance.random() < 0.5, "antialias": rank == 2 and chance.random() < 0.3}
     sizes = {"size": [chance.randint(8, 140), *each(chance, rank - 1, 2, 14)]}
-    settings |= chance.choice([sizes, {"scale_factor": chance.choice([0.5, 0.7, 1.5, 2, 2.3, 3])}])
+    settings |= chance.choice([sizes, {"scale_factor": chance.choice([0.5, 0.7, 1.5, 2, 2, 2.3, 3, 4])}])
     return Lambda(lambda x: F.interpolate(x, **settings))
 
 
@@ -121,6 +121,7 @@ def rows(chance, rank):
 
     def written(x):
         x[:, :, first:-2:step].mul_(2)
+        x[:, :, 3:-2] *= 2
         return x
 
     return Lambda(chance.choice([lambda x: torch.cat([x[:, :, first::step], x.sin(), x[:, :, :2]], 2), written]))
@@ -160,13 +161,7 @@ def activation(chance, rank):
 
 
 def untiled(chance, rank):
-    def written(x):
-        x[:, :, 3:-2] *= 2
-        return x
-
-    return Lambda(
-        chance.choice([written, lambda x: x.flip(2), lambda x: x.cumsum(2) / 9, lambda x: x / x.std(2, keepdim=True)])
-    )
+    return Lambda(chance.choice([lambda x: x.flip(2), lambda x: x.cumsum(2) / 9, lambda x: x / x.std(2, keepdim=True)]))
 
 
 KINDS = [convolution, padded_convolution, same_convolution, transposed, max_pool, average_pool, adaptive_pool]
@@ -272,3 +267,39 @@ def test_a_random_network_under_a_random_plan(seeds, device, tmp_path):
         kinds = chance.choices([*KINDS, norm, norm, untiled], k=5)
         outcomes.append(compare(seed, kinds, device, chance.choice([None, tmp_path]), chance.choice([None, None, 3])))
     assert any(outcome and outcome[1] for outcome in outcomes)
+
+
+def agree_in_tiles(model, *batches, rows=5, is_cut=True):
+    """A step on each batch in turn, whatever is not finite included."""
+    for x in batches:
+        found = []
+        for twin in (copy.deepcopy(model).double() for _ in range(2)):
+            with contextlib.ExitStack() as stack:
+                _, tiles = stack.enter_context(tiled(0, rows))
+                stack.enter_context(wb.exact(twin, memory="1TiB") if found else contextlib.nullcontext())
+                (y := twin(x.double())).nan_to_num(0, 0, 0).sin().sum().backward()
+            found.append([y, *(p.grad for p in twin.parameters())])
+        assert tiles or not is_cut
+        torch.testing.assert_close(*found[::-1], rtol=1e-8, atol=1e-8, equal_nan=True)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+def test_scales_that_give_the_same_size_are_not_the_same(mode):
+    x = torch.randn(1, 2, 24, 6)
+    for scale in (2, 2.03, 2.3, 2.31, 1.02, (1.02, 1.5), (1.5, 1.02)):
+        agree_in_tiles(
+            nn.Sequential(nn.Conv2d(2, 2, 1), nn.Upsample(scale_factor=scale, mode=mode)),
+            x,
+            is_cut="1.02" not in str(scale),
+        )
+
+
+@pytest.mark.parametrize(
+    "pool", [nn.AvgPool2d(3, 1, 1), nn.AdaptiveAvgPool2d((17, 3)), nn.MaxPool2d(3, 2, 1, 2)], ids=str
+)
+def test_a_mask_of_minus_infinity_stays_so(pool):
+    mask = (torch.arange(24) % 23 < 5)[:, None]
+    agree_in_tiles(
+        nn.Sequential(nn.Conv2d(2, 2, 1), Lambda(lambda x: x.masked_fill(mask, -torch.inf)), pool),
+        torch.randn(1, 2, 24, 6),
+    )

@@ -1,5 +1,6 @@
 """A budget holds for what the allocator reserves from the device, from the first step on."""
 
+import contextlib
 import gc
 
 import pytest
@@ -8,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import nullgpu
 import wholebatch as wb
-from nullgpu.measure import MIB, Peaks
+from nullgpu.measure import MIB, Peaks, measured
 from nullgpu.training import Training
 
 pytestmark = pytest.mark.null_gpu
@@ -220,3 +221,25 @@ def test_attention_is_split_with_dropout_and_with_a_bias_of_any_length(backend, 
     with sdpa_kernel(getattr(SDPBackend, f"{backend}_ATTENTION")), wb.exact(model, memory=1 / 4):
         model(torch.empty(*shape, 128, device="cuda", dtype=torch.bfloat16)).sum().backward()
     assert not wb.explain(model).whole
+
+
+@pytest.mark.parametrize(("samples", "divisor"), [(1, 10), (2, 6)])
+def test_tiles_keep_to_the_memory_that_is_reserved_and_never_wait(samples, divisor):
+    with torch.device("cuda"):
+        model = pytest.importorskip("monai.networks.nets").SegResNet(
+            init_filters=32, blocks_down=(1, 1, 1), blocks_up=(1, 1)
+        )
+        x, labels = torch.empty(samples, 1, 124, 96, 96), torch.zeros(samples, 124, 96, 96, dtype=torch.long)
+
+    def step(**settings):
+        with wb.exact(model, **settings) if settings else contextlib.nullcontext():
+            with torch.autocast("cuda", torch.bfloat16):
+                total = torch.nn.functional.cross_entropy(model(x), labels)
+            total.backward()
+        model.zero_grad()
+
+    budget = measured(model, step, warm=1, steps=1)["allocated_mib"] // divisor
+    found = measured(model, lambda: step(memory=budget * MIB), warm=3, steps=1)
+    assert max(found["reserved_mib"], found["warm_reserved_mib"]) <= 1.02 * budget
+    assert found["waits"] == 0
+    assert wb.explain(model).tiles > 1

@@ -69,8 +69,8 @@ def run(steps: int) -> None:
         flush=True,
     )
     expected = gradients(_train(stock, x, steps, nullcontext()))
-    error = distance(gradients(ours), expected)
-    print(f"With the limit lifted, stock's gradients differ from those by {error:.0e} of their size.")
-    error = distance(gradients(_train(accumulated, x, steps, nullcontext(), parts=8)), expected)
-    print(f"Gradient accumulation in 8 parts would fit too, but differs by {error:.0%}.")
+    apart = distance(gradients(ours), expected)
+    print(f"With the limit lifted, stock's gradients differ from those by {apart:.0e} of their size.")
+    apart = distance(gradients(_train(accumulated, x, steps, nullcontext(), parts=8)), expected)
+    print(f"Gradient accumulation in 8 parts would fit too, but differs by {apart:.0%}.")
     print("\nNext, for your own model and card: wholebatch plan torchvision:resnet50 --batch 512 --gpu 4090")

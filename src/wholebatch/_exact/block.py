@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import weakref
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
 
 from wholebatch._errors import BadValue, WholebatchError, require_positive
+from wholebatch._exact.plan.allowance import OverBudget
 from wholebatch._exact.plan.budget import Budget, Memory, Options, parse
 from wholebatch._exact.record import extensions, gates
 from wholebatch._exact.record.recorder import Recorder, current
@@ -105,7 +107,9 @@ class Block:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
-        self._close(interrupted=kind is not None and issubclass(kind, KeyboardInterrupt))
+        # A traceback holds the step's tensors, which may be too many to compute. That must not hide the real error.
+        with suppress(*(OverBudget,) if kind else ()):
+            self._close(interrupted=kind is not None and issubclass(kind, KeyboardInterrupt))
 
     @internals.uncompiled
     def _close(self, interrupted: bool) -> None:

@@ -297,6 +297,12 @@ def is_operator(function: Any) -> bool:
 
 
 def convolves_by_onednn(shape: Sequence[int], weight: Tensor, options: list[Any]) -> bool:
+    if len(shape) == 3:  # PyTorch would make a signal of that shape, in order to see it as an image
+        shape, weight = (*shape[:2], 1, shape[2]), weight.unsqueeze(2)
+        options = [
+            [first, *item] if isinstance(item, list) else item
+            for first, item in zip((1, 0, 1, 0, 0, 0), options, strict=True)
+        ]
     """Whether the CPU would, for input of that shape."""
     x, kernel = (torch.empty((), dtype=weight.dtype, device="cpu").expand(size) for size in (shape, weight.shape))
     return not _C._select_conv_backend(x, kernel, None, *options, None).name.startswith(("Slow", "Nnpack", "Winograd"))

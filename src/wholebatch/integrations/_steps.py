@@ -32,7 +32,8 @@ class StepWindows:
         convert(model, sync=self._sync, group=self._group, skip=self._skip)
 
     def _pools(self, accumulates: bool) -> bool:
-        """Under a budget a forward is a whole batch, unless the trainer accumulates. It then updates as stock's does."""
+        """Under a budget a forward is a whole batch, unless the trainer accumulates. It then updates as stock's
+        does."""
         return accumulates or self._budget is None
 
     def _open(self, window: Window) -> None:

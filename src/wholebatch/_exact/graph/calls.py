@@ -43,6 +43,11 @@ class Reach(NamedTuple):
         low = min(max(low, 0), self.rows - 1)
         return low, max(min(high, self.rows), low + 1)
 
+    def excess(self) -> float:
+        """The share of the rows that a tile is given beyond its own, with any padding."""
+        low, high = self.span(self.batch // 2, self.batch // 2 + 1)
+        return max((high - low) / self.rows - 1 / self.batch, 0)
+
     def halo(self) -> tuple[float, float]:
         """The most that it reads before and after its share of the rows, as shares of them all."""
         ends = min(_PROBES, self.batch)
@@ -98,6 +103,7 @@ class Cost(NamedTuple):
     parts: int = 0  # and this too unless the batch is whole: its part of each sum
     alone: int = 0  # and this too for a micro-batch of 1, which may take another kernel
     spare: int = 0  # room to leave for a library that chooses its own workspace, in proportion to the micro-batch
+    tiled: tuple[int, int] | None = None  # in a tile, what takes the place of `workspace` and `fixed`
 
 
 @dataclass(frozen=True, eq=False, slots=True)

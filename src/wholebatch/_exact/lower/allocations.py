@@ -139,7 +139,8 @@ class _Rehearsal:
             nbytes = self._layouts[(source.slot or 0) % len(self._layouts)].nbytes * share
             made[slot] = self._new(nbytes, device) if copies else held[source.slot]
         # A library's workspace comes after the results, and PyTorch's own copies of the inputs before them.
-        guess, workspace = call.cost.workspace * share + call.cost.fixed, list(self._workspace(run))
+        scaled, fixed = (share < 1 and call.cost.tiled) or (call.cost.workspace, call.cost.fixed)
+        guess, workspace = scaled * share + fixed, list(self._workspace(run))
         early = [guess] if call.cost.flops or not workspace else workspace
         late = [max(sum(workspace) - guess, 0)] if call.cost.flops else []
         passing = [self._new(nbytes, device) for nbytes in early]

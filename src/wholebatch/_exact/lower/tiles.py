@@ -50,9 +50,7 @@ class TileLines(Lines):
             made = [x for node in nodes for x in node.outputs if self._is_held(x) and node.call is not None]
             for slot in dict.fromkeys(x for node in nodes for x in node.inputs if self._is_held(x)):
                 if slot not in seen and slot not in made:
-                    rows, is_last = extents.values[slot], slot in sweep.frees or slot in sweep.forgets
-                    load = ir.Load(slot, None, slot in sweep.fetches, is_last, rows, spent.get(slot, rows.batch))
-                    yield from self._kept(load, [slot], extents)
+                    yield from self._loaded(slot, extents, spent)
                     seen.add(slot)
             seen.update(made)
             done = {x for node in nodes for x in node.inputs + node.outputs if last[x] == at and self._is_held(x)}
@@ -65,6 +63,15 @@ class TileLines(Lines):
                 yield from self._at(region, item, groups, extents, done, made)
                 self._sums = sums
             self._own.update(x for x in made if x not in sweep.stores)
+        for slot in sorted(extents.values.keys() - seen):  # it is to be stored, and what would read it is not wanted
+            yield from self._loaded(slot, extents, spent)
+            yield ir.Line(ir.At(extents.tile), (), (slot,))
+
+    def _loaded(self, slot: int, extents: Extents, spent: dict[int, int]) -> list[ir.Line]:
+        sweep, rows = self._sweep, extents.values[slot]
+        is_last = slot in sweep.frees or slot in sweep.forgets
+        load = ir.Load(slot, None, slot in sweep.fetches, is_last, rows, spent.get(slot, rows.batch))
+        return self._kept(load, [slot], extents)
 
     def _at(
         self, region: Region, item: int | Group, groups: list[Group], extents: Extents, done: set[int], made: list[int]

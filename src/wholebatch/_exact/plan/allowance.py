@@ -125,8 +125,10 @@ class Allowance:
 
     def holds(self, unsplit: int) -> bool:
         """Whether such a step fits unsplit."""
-        reserved = unsplit * (_CACHED if allocator.is_caching(self._device) else 1)
-        return self.budget is not None and (self.budget.share == 1 or reserved <= self.usable(unsplit))
+        return self.budget is not None and (self.budget.share == 1 or self.reserved(unsplit) <= self.usable(unsplit))
+
+    def reserved(self, unsplit: int) -> int:
+        return int(unsplit * (_CACHED if allocator.is_caching(self._device) else 1))
 
     def ran_out(self, peak: int) -> None:
         self._ceiling = min(self._ceiling, self._free, peak) * _AFTER_RUNNING_OUT
@@ -135,9 +137,11 @@ class Allowance:
         """A share is chosen for the training step. Validation, or an epoch's short last batch, must not end the run."""
         return bool(self.budget and self.budget.share and (not trains or least <= self.customary))
 
-    def refusal(self, least: int, cause: str, unsplit: int, *, draws: bool, partial: bool, spills: bool) -> OverBudget:
+    def refusal(
+        self, least: int, cause: str, unsplit: int, *, draws: bool, at_most: float, partial: bool, spills: bool
+    ) -> OverBudget:
         budget, limit = self.budget or Budget(), size_text(self.limit(unsplit))
-        least = self.enough_for(least, draws=draws)
+        least = int(min(self.enough_for(least, draws=draws), math.inf if draws else at_most))
         size, share = size_text(least, up=True), math.ceil(1000 * least / max(unsplit, 1)) / 1000
         if budget.is_auto:
             start = f"only {limit} is free for this step on {self._device}"

@@ -116,9 +116,8 @@ class Footprint:
             reused = taken in last_uses and not (
                 taken in draft.stores or taken in draft.loads or taken in draft.fetches
             )
-            working = (
-                (cost.workspace + cost.spare * spare) * min(share + halos.nodes[index], 1) + cost.fixed + cost.parts
-            )
+            workspace, fixed = cost.tiled or (cost.workspace + cost.spare * spare, cost.fixed)
+            working = workspace * min(share + halos.nodes[index], 1) + fixed + cost.parts
             working += sum(held(value, halo) for value, halo in halos.crops.get(index, ()))
             if (now := live + max(working, moving) - (held(taken) if reused and taken is not None else 0)) > most:
                 most, at = now, index

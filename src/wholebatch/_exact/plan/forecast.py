@@ -121,6 +121,7 @@ class _Mirror:
                 workspace=2 * cost.workspace,
                 fixed=2 * cost.fixed,
                 parts=node.learns,
+                tiled=cost.tiled and (2 * cost.tiled[0], 2 * cost.tiled[1]),
                 shared=2 * cost.shared,
             )
             given = given or (self._seed(node) if slots[node.outputs[0]].split else [])

@@ -60,7 +60,7 @@ class Pass:
         # A reentrant checkpoint's pass would end by writing `.grad`, and so by computing. That waits if nothing can
         # tell.
         self.late: list[tuple[Any, Tensor]] = self._outer().late if self.nested else []
-        self.may_be_late = recorder.scope.options.budget is not None and not ranks.is_running()
+        self.may_be_late = recorder.scope.options.budget is not None and not (creates_graph or ranks.is_running())
         if self.nested:
             self.may_be_late = self._outer().may_be_late and is_a_checkpoints(regions.position().replaying)
         passes[self.task], recorder.pending.backward = self, weakref.ref(self)
@@ -118,6 +118,11 @@ class Pass:
         spare = range(max(lowest - len(leaves), 0), lowest) if self.nested else scope.spare
         self._orders.setdefault(floor, Order(floor, spare)).add(root, edges, [] if scope.synchronised else stops)
 
+    def deliver(self) -> None:
+        """Writes the gradients that were left for later, once they have been computed."""
+        while self.late and not _stand_ins([self.late[0][1]]):
+            dispatch.under(None, *self.late.pop(0))
+
     def _finish(self) -> None:
         for order in self._orders.values():
             order.restore()
@@ -129,8 +134,7 @@ class Pass:
                 hook.remove()
         if not (self.nested or self.continues):
             self.recorder.pending.end(after_backward=True)
-            while self.late:
-                dispatch.under(None, *self.late.pop())
+            self.deliver()
             if not self.inherited:  # under create_graph=True, the gradients have a history of their own
                 self.recorder.hook_results(always=True)
             extensions.stop()
@@ -143,6 +147,7 @@ def _after_last(outgoing: Any, incoming: Any) -> None:
         with dispatch.without_torch_function():
             spent = set(map(mark_of, tensors_in(incoming))) - set(map(mark_of, tensors_in(outgoing)))
         found.recorder.pending.settle(gradients=True, leaving=spent)
+        found.deliver()  # before any callback at the end of the pass
         found.is_computed = len(found.last) == 1 and not found.nested
 
 

@@ -179,6 +179,8 @@ def _settings(operator: Operator, arguments: dict[str, Any]) -> tuple[dict[str, 
         elif kind is list:
             settings[name] = [None if isinstance(part, Tensor) else part for part in item]
             key.append(tuple(Tensor if isinstance(part, Tensor) else part for part in item))
+        elif name.startswith("scales") and kind is float:  # it decides which rows a tile reads
+            key.append(item)
         elif name == "exponent" and kind in (int, float) and item in POWERS:  # each has a kernel of its own
             key += kind, item
         elif kind is float or name in operator.numbers or kind is torch.Generator:

@@ -18,7 +18,7 @@ from wholebatch._exact.graph.calls import Call
 from wholebatch._exact.graph.layout import view_of
 from wholebatch._exact.run.ledger import Ledger
 from wholebatch._exact.run.values import Binding, Value
-from wholebatch._torch import dispatch, internals, regions, storage
+from wholebatch._torch import dispatch, internals, storage
 
 
 def may_be_repeated() -> bool:
@@ -60,10 +60,13 @@ def once(ledger: Ledger, key: Hashable, source: Tensor | None, make: Callable[[]
         key = key, storage.address_to_read(source), view_of(source)
     if backward:
         _, earlier = ledger.first_wholes.pop(key, (None, None)) if torch.is_grad_enabled() else (None, None)
-        return make() if earlier is None or regions.version(earlier) else dispatch.under(None, storage.alias, earlier)
+        return make() if earlier is None else earlier
     made = make()
     if may_be_repeated() and not made.is_inference():
-        kept = source if source is None else dispatch.under(None, storage.lazy_copy, source)  # it keeps the address
-        if source is None or kept is not None:
-            ledger.first_wholes[key] = kept, made
+        # The first keeps the source's address from being reused. The second stays as it is, whatever is written to
+        # `made`.
+        kept, copy = (x if x is None else dispatch.under(None, storage.lazy_copy, x) for x in (source, made))
+        if copy is not None and (source is None or kept is not None):
+            ledger.count_as_one(made, copy)
+            ledger.first_wholes[key] = kept, copy
     return made

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import dropwhile
 from typing import Any
 
 import torch
@@ -28,10 +29,10 @@ NAMES = {*LAYERS, *rules.making.NAMES, *_FOR_MASKS, "_to_copy"}  # all that can 
 SMALL = 2**16  # bytes
 
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
-# Budgets below which there are tiles, for one sample and for several. Uncut, a sample's backward holds about 8 of its
-# widest activation, which may be twice the first. One sample has nothing to lose by tiles, and others lose their
-# micro-batches.
-_ACTIVATIONS = 64, 16
+_POOLS = nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d, nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d
+# Budgets below which there are tiles, in widest activations, for one sample and for several. Uncut, a sample's backward
+# holds about 8. One sample has nothing to lose by tiles, and others lose their micro-batches.
+_ACTIVATIONS = 128, 12
 _SAMPLES_WORTH = 0.75  # the same for a share, in the unsplit memory of one sample
 _FEW, _ROWS_A_SAMPLE = 4, 32
 
@@ -84,14 +85,39 @@ def needs_tiles(scope: Scope, x: Tensor, layer: nn.Module | None) -> bool:
     # What waits between sweeps is the whole batch's, however it is cut. So for many samples, tiles need a spill.
     if rows < 2 * FEWEST_ROWS or not (samples <= _FEW or (spills and rows >= _ROWS_A_SAMPLE * samples)):
         return False
+    modules = (module for _, module in scope.modules())
+    scope.ledger.tiles_below = _most_for_a_sample(x, layer, modules, _ACTIVATIONS[samples > 1]), samples
     if options.budget.share:
         return samples == 1 or samples * options.budget.share <= _SAMPLES_WORTH
-    activation, copies = x.nbytes // samples, _ACTIVATIONS[samples > 1]
-    if isinstance(layer, _CONVOLUTIONS):
-        scale = math.prod(layer.stride) ** (1 if layer.transposed else -1)
-        activation = max(activation, int(activation * layer.out_channels / layer.in_channels * scale))
-        copies += math.prod(layer.kernel_size) * (x.is_cpu and x.dtype is torch.float64)  # which unfolds its input
-    return scope.ledger.allowance.limit(0) < copies * activation
+    return scope.ledger.allowance.limit(0) < scope.ledger.tiles_below[0]
+
+
+def _most_for_a_sample(x: Tensor, first: nn.Module | None, modules: Iterable[nn.Module], copies: int) -> float:
+    """So many copies of the widest activation, if the layers run in the order in which they were made."""
+    positions, rank, unfolds = float(math.prod(x.shape[2:])), x.dim() - 2, x.is_cpu and x.dtype is torch.float64
+    most = copies * positions * x.shape[1]
+    for layer in dropwhile(lambda layer: layer is not first, modules):
+        if isinstance(layer, _CONVOLUTIONS):
+            before = positions * layer.in_channels
+            positions *= math.prod(layer.stride) ** (1 if layer.transposed else -1)
+            columns = min(before, positions * layer.in_channels) * math.prod(layer.kernel_size) * unfolds
+            most = max(most, copies * max(before, positions * layer.out_channels) + 2 * columns)
+        elif (factor := _factor_of(layer)) is not None:
+            positions *= math.prod(factor) if isinstance(factor, Sequence) else factor**rank
+    return most * x.itemsize
+
+
+def _factor_of(layer: nn.Module) -> Any:
+    """By which it changes the size of an image, for all axes or for each."""
+    if isinstance(layer, _POOLS):
+        return [1 / each for each in layer.stride] if isinstance(layer.stride, Sequence) else 1 / layer.stride
+    return (
+        layer.scale_factor
+        if isinstance(layer, nn.Upsample)
+        else layer.upscale_factor
+        if isinstance(layer, nn.PixelShuffle)
+        else None
+    )
 
 
 def first_convolution(modules: Iterable[nn.Module], x: Tensor) -> nn.Module | None:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from wholebatch._exact.graph.calls import Summed
+from wholebatch._exact.graph.layout import Split, split_of, view_of
 from wholebatch._exact.record import crops, groups, starts
 from wholebatch._exact.record.recording import Recording
 from wholebatch._exact.record.standins import is_split, mark_of
 from wholebatch._exact.rules import making, tiles
-from wholebatch._exact.rules.operators import Operator
+from wholebatch._exact.rules.calls import Start
+from wholebatch._exact.rules.operators import Operator, known_operator
 from wholebatch._exact.rules.step import Step
 
 
@@ -23,11 +26,14 @@ def _one_part(step: Step) -> Summed:
     return Summed()
 
 
+_ZEROS = known_operator(torch.ops.aten.zeros.default)
 _WHOLE = Operator("clone", _copy, _copy, _one_part, (), cheap=True)
 
 
 def expand(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> Any:
     """May change `arguments`. Returns the results if it has made the call."""
+    if operator.name == "copy":
+        _lay_out_zeros(recorder, arguments["self"], arguments["src"])
     if (result := crops.with_crops(recorder, operator, arguments)) is not NotImplemented:
         return result
     if operator.name in groups.EXPANSIONS:
@@ -40,6 +46,28 @@ def expand(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -
         recorder.scope.note_image(arguments["input"], y)
         return y
     return NotImplemented
+
+
+def _lay_out_zeros(recorder: Recording, place: Tensor, source: Tensor) -> None:
+    """After a write through a view, autograd makes the gradient as flat zeros. Only the view that it copies into shows
+    where their rows are."""
+    batch = _batch_of(source)
+    split = batch > 1 and place.shape == source.shape and split_of(mark_of(source).value.layout, view_of(source), batch)
+    if not (split and _batch_of(place)):
+        return
+    buffer, row = mark_of(place), place.stride(split.axis)
+    maker, layout = buffer.value.maker, buffer.value.layout
+    if maker is None or maker.call.name != "new_zeros" or len(layout.view.shape) != 1 or not row:
+        return
+    run = min(
+        (stride for size, stride in zip(place.shape, place.stride(), strict=True) if size > 1 and stride > row),
+        default=layout.numel,
+    )
+    if not (run % row or layout.numel % run):
+        given = {"size": [layout.numel], "dtype": layout.view.dtype, "device": layout.device}
+        zeros = recorder.defer(_ZEROS, given, Start(None, run // row, Split(0, layout.numel // run)))
+        if zeros is not NotImplemented:
+            buffer.hold(mark_of(zeros).value)
 
 
 def _batch_of(x: Any) -> int:

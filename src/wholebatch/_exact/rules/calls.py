@@ -243,13 +243,15 @@ def _cost(
     arguments = _filled(step.arguments, tensors, shaped)
     cost = costs.cost_of(operator.name, operator.cheap, arguments, step.results, step.device, split)
     if step.reaches:
-        cost = costs.for_tiles(
-            operator.name, cost, arguments, sum(like.nbytes for is_split, like in inputs if is_split), split
-        )
-    if step.reaches and step.finish:  # each row's part of the result is gathered, and not yet reduced
-        rows = max(x.view.shape[step.needs[x.position].axis] for x in tensors if x.position in step.reaches)
-        axis = next(iter(step.needs.values())).axis
-        cost = cost._replace(fixed=3 * sum(layout.nbytes * rows // layout.view.shape[axis] for layout in sums))
+        read = sum(like.nbytes for is_split, like in inputs if is_split)
+        workspace, fixed = costs.tile_workspace(operator.name, cost, arguments, read, split, step.device.type == "cpu")
+        fixed += int(workspace * max(reach.excess() for reach in step.reaches.values()))
+        if step.finish:  # each row's part of the result is gathered, and not yet reduced
+            (position, reach), *_ = step.reaches.items()
+            fixed += 3 * sum(x.nbytes * reach.rows // x.view.shape[step.needs[position].axis] for x in sums)
+        # Without an argument that stock's kernel takes, even a lone tile is computed our way.
+        spare = max(workspace - cost.workspace - cost.fixed - read, 0) * bool(step.dropped or step.finish)
+        cost = cost._replace(tiled=(workspace, fixed), spare=cost.spare + spare)
     return cost._replace(shared=shared, parts=parts)
 
 

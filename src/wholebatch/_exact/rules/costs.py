@@ -25,6 +25,7 @@ _ROLES = {
     "batch_norm_moments": MOMENTS,
     "batch_norm_normalise": NORMALISE,
 }
+_WIDEST_PADDING = 12  # beyond about this, as in a dilated head, oneDNN unfolds a sample at a time
 _LANES = 16  # oneDNN pads channels to whole AVX-512 vectors
 
 
@@ -81,7 +82,9 @@ def cost_of(
         return cost._replace(workspace=workspace + copied, fixed=fixed, alone=alone)
     if "rnn" in name:  # backward runs the forward again, for its reserve
         size, weights = 2 * reserve_of(arguments), sum(weight.nbytes for weight in _recurrent_weights(arguments))
-        return cost._replace(fixed=3 * weights, **{"workspace" if device.type == "cpu" else "spare": size})
+        return cost._replace(
+            fixed=3 * weights, workspace=size * (device.type == "cpu"), spare=size * (device.type != "cpu")
+        )
     largest = max((x.numel() for x in split), default=0)
     if "loss" in name or "entropy" in name or (name == "batch_norm_moments" and arguments["mask"] is not None):
         return cost._replace(workspace=0 if "nll" in name else 2 * max((x.nbytes for x in split), default=0))
@@ -98,15 +101,27 @@ def cost_of(
     return cost._replace(workspace=sum(x.nbytes for x in inputs if not laid_out(x)))
 
 
-def for_tiles(name: str, cost: Cost, arguments: Mapping[str, Any], read: int, split: Sequence[Tensor]) -> Cost:
-    """What one sample would take is in proportion to the tile. One at a border copies the bytes that it has `read`."""
-    if name in _CONVOLUTIONS:
-        fixed = min(cost.fixed, 2 * arguments["weight"].nbytes)
-        return cost._replace(workspace=cost.workspace + cost.fixed - fixed + cost.alone + read, fixed=fixed, alone=0)
+def tile_workspace(
+    name: str, cost: Cost, arguments: Mapping[str, Any], read: int, split: Sequence[Tensor], on_cpu: bool
+) -> tuple[int, int]:
+    """For all the rows, and whatever the tile. One at a border copies the bytes that it has `read`."""
+    if name in _CONVOLUTIONS:  # what one sample would take is in proportion to the tile
+        weight = arguments["weight"]
+        fixed, widened = (
+            min(cost.fixed, 2 * weight.nbytes),
+            2 * read * (weight.itemsize == 2 and name.endswith("backward")),
+        )
+        unfolded = 0
+        if (
+            on_cpu and weight.dtype is torch.float64
+        ):  # a transposed convolution unfolds all its samples, whatever its kernel
+            narrow = arguments["input"] if arguments["transposed"] else arguments.get("grad_output", split[-1])
+            unfolded = narrow.nbytes // narrow.shape[1] * math.prod(weight.shape[1:])
+        return max(cost.workspace + cost.fixed - fixed + cost.alone, unfolded) + max(read, widened), fixed
     if "max_pool" in name or name in ("constant_pad_nd", "crop", "paste", "cat", "slice_backward"):
-        return cost._replace(workspace=cost.workspace + read + cost.traffic * ("backward" in name))
+        return cost.workspace + read + cost.traffic * ("backward" in name), cost.fixed
     # Rows are mixed in 32 bits: a total, a part and their 16-bit source.
-    return cost._replace(workspace=max(x.numel() * 3 * max(x.itemsize, 4) for x in split), traffic=3 * cost.traffic)
+    return max(x.numel() * 3 * max(x.itemsize, 4) for x in split), cost.fixed
 
 
 def _time_steps(arguments: Mapping[str, Any]) -> int:
@@ -150,6 +165,8 @@ def _convolution_on_cpu(arguments: Mapping[str, Any], y: Tensor) -> tuple[int, i
         if transposed or max(arguments["dilation"]) > 1:  # these take a sample at a time
             return max(joined, y.nbytes * (not backward)), columns // batch, 0
         return max(columns, joined, x.nbytes * backward), 0, 0
+    if max(arguments["padding"]) > _WIDEST_PADDING:
+        return (x.nbytes + y.nbytes) * backward, columns // batch + weight.nbytes, 0
     alone = 0 if dispatch.convolves_by_onednn((1, *x.shape[1:]), weight, options) else columns // batch
     if x.dim() > 3 and not (x.is_contiguous() and weight.is_contiguous()) and _is_dense(x):
         return 0, weight.nbytes * (1 + backward), alone

@@ -113,6 +113,7 @@ class Ledger:
         self.weights: set[int] = set()  # the parameters' numbers of elements
         self.samples = 0  # at its first layer
         self.is_tiled = False
+        self.tiles_below = 0.0, 1  # the budget from which it would not be, and its samples
         self.computations: deque[Computation] = deque(maxlen=_MOST_COMPUTATIONS)
         self.learners = 0  # parameters that need a gradient
         self._saved: list[_Saved] = []
@@ -242,6 +243,11 @@ class Ledger:
         """A lazy copy keeps the memory of `source` counted."""
         if (token := getattr(storage.storage_of(source), _TOKEN, None)) is not None:
             setattr(storage.storage_of(copy), _TOKEN, token.shared)
+
+    def count_as_one(self, made: Tensor, copy: Tensor) -> None:
+        """A lazy copy that may take the place of a tensor that has just been made."""
+        self.count(made, False)
+        setattr(storage.storage_of(copy), _TOKEN, getattr(storage.storage_of(made), _TOKEN, None))
 
     def note_put_off(self, cost: Cost) -> None:
         """An operator that the unsplit step would run now."""

@@ -48,6 +48,7 @@ class Planner:
         self._options, self._ledger, self._allowance, self._moment = options, ledger, ledger.allowance, moment
         self._gaps = 0  # bytes of the budget that the allocator will lose
         self._capacity = math.inf  # of the spill
+        self._enough = math.inf  # a budget that is accepted, whatever its margin
         self._excused = False  # the plan is over the budget, and may be
         self._partial = moment.in_forward or (moment.in_backward and not moment.at_the_end)
         self._continues = ledger.trains and not (moment.in_backward and moment.at_the_end)
@@ -168,14 +169,28 @@ class Planner:
             raise self._refusal(*overdraft)
         if isinstance(found, Shortfall):
             least, cause = taken + found.least, self._cause(step, found, taken)
+            # No step needs more than it does unsplit, which is known once it has all been recorded.
+            if moment.in_backward and not (self._continues or overdraft or ledger.is_tiled):
+                self._enough = max(least, allowance.reserved(ledger.unsplit_peak))
             if allowance.budget and allowance.budget.share and moment.in_forward:
                 allowance.owed = max(allowance.owed, (least - self._gaps, cause))
-            elif overdraft or not allowance.excuses(least, trains=ledger.trains):
+            elif overdraft or not (
+                self._enough <= allowance.limit(ledger.unsplit_peak) or allowance.excuses(least, trains=ledger.trains)
+            ):
+                least += self._without_tiles(step.graph, least)
                 raise self._refusal(*max(overdraft or allowance.owed, (least, cause)))
             space, self._excused = max(found.least, 0 if moment.in_forward else allowance.customary - taken), True
             found = self._remembered(future, size, space, 0)
         assert isinstance(found, Plan)
         return found
+
+    def _without_tiles(self, graph: Graph, least: int) -> int:
+        """What more it would take, if the budget that is to be named would get no tiles: a sample at the widest
+        operator."""
+        below, samples = self._ledger.tiles_below
+        if not self._ledger.is_tiled or self._allowance.enough_for(least, draws=True) < below:
+            return 0
+        return max((x.cost.traffic + x.cost.workspace) * 2 // samples + x.cost.fixed for x in graph.nodes)
 
     def _remembered(self, graph: Graph, real: int, space: int, slack: int) -> Plan | Shortfall:
         key = graph, real, self._limits(0)
@@ -205,9 +220,18 @@ class Planner:
         if 2 * (taken - self._gaps + 4 * joined) > taken + shortfall.least:
             return self._whole_cause()
         crowded = step.bindings[min(shortfall.node, len(step.bindings) - 1) :][:1]
-        parameters = [x.parameter for x in ancestors((), crowded, through_stored=True)[::-1] if x.parameter]
-        uncut = ", whose tensors are whole" * any(x.call.batch == 1 for x in crowded)
-        return f"what one sample needs around {self._moment.name(parameters)}{uncut}"
+        earlier = ancestors((), crowded, through_stored=True)[::-1]
+        place = f"what one sample needs around {self._moment.name([x.parameter for x in earlier if x.parameter])}"
+        joins = (
+            x.call
+            for x in earlier
+            if x.call.batch == 1 and any(read.layout and read.layout.batch > 1 for read in x.call.reads)
+        )
+        if not any(x.call.batch == 1 for x in crowded):
+            return place
+        return f"{place}, whose tensors are whole" + next(
+            (f" since `{call.name}` takes all rows at once" for call in joins), ""
+        )
 
     def _whole_cause(self) -> str:
         whole = self._ledger.so_far().whole
@@ -219,7 +243,13 @@ class Planner:
     def _refusal(self, least: int, cause: str) -> OverBudget:
         ledger, spills = self._ledger, self._limits(0).spill is not None
         return self._allowance.refusal(
-            least, cause, ledger.unsplit_peak, draws=ledger.drawn > 0, partial=self._partial, spills=spills
+            least,
+            cause,
+            ledger.unsplit_peak,
+            draws=ledger.drawn > 0,
+            at_most=self._enough,
+            partial=self._partial,
+            spills=spills,
         )
 
 

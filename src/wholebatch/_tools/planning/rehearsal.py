@@ -77,7 +77,11 @@ class _Unrun(Pending):
 
 def _on_a_gpu(cost: Cost) -> Cost:
     """It does not unfold a convolution's input, as the CPU does."""
-    return cost._replace(workspace=0, fixed=0, alone=0) if cost.flops else cost
+    return (
+        cost._replace(workspace=0, fixed=0, alone=0, tiled=cost.tiled and (cost.traffic // 2, 0))
+        if cost.flops
+        else cost
+    )
 
 
 class _Ledger(Ledger):

@@ -20,7 +20,7 @@ from wholebatch._tools.planning.rehearsal import Outcome, Rehearsal, Rehearsals,
 # Seconds of the host's, from the null device on a 2.6 GHz Xeon: see docs/benchmarks.md.
 _STOCK_CALL, _RECORDED_CALL, _LAUNCH, _HALO_LAUNCHES = 20e-6, 130e-6, 35e-6, 3
 _FUSED = 0.5  # of a light operator's traffic and launch that is left when it shares a kernel
-_RESERVED = 1.12  # what CUDA's allocator takes for a stock step, over what that holds
+_RESERVED, _RESERVED_AGAIN = 1.12, 1.28  # what CUDA's allocator takes over what a step holds: stock, and checkpointed
 _GAPS = 0.92  # of a budget that plans are left with, once the allocator's gaps are allowed for
 
 
@@ -82,7 +82,9 @@ class Ways:
         except RuntimeError:
             return None
         names = ", ".join(dict.fromkeys(type(block).__name__ for block in blocks))
-        return Way("checkpointing", int(_RESERVED * found.unsplit_bytes), self._unsplit(found.costs), f"each {names}")
+        return Way(
+            "checkpointing", int(_RESERVED_AGAIN * found.unsplit_bytes), self._unsplit(found.costs), f"each {names}"
+        )
 
     def accumulation(self, room: int) -> Way | None:
         """In the fewest equal parts that fit, or else a sample at a time."""

@@ -51,21 +51,21 @@ class _Window(NamedTuple):
         first = (start - trimmed + padding) // stride
         return first, first + (stop - start + 2 * trimmed - extent) // stride + 1
 
-    def narrowed(self, tile: Tile, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def narrowed(self, tile: Tile, x: Tensor, weight: Tensor, bias: Tensor | None, padding: list[int] | None) -> Tensor:
         zeros = [0] * len(self.stride)
-        y: Tensor = torch.convolution(
-            x, weight, bias, self.stride, self.padded(0), self.dilation, False, zeros, self.groups
+        y = torch.convolution(
+            x, weight, bias, self.stride, padding or self.padded(0), self.dilation, False, zeros, self.groups
         )
         # A transposed convolution's output padding can be long enough for one more window.
         shape = with_item(self.narrow, self.axis, tile.stop - tile.start)
         return y if list(y.shape) == shape else y[tuple(map(slice, shape))]
 
-    def widened(self, tile: Tile, y: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        padding, sizes = self.padded(self._trimmed(tile.start)), with_item(self.wide, self.axis, tile.stop - tile.start)
+    def widened(self, tile: Tile, y: Tensor, weight: Tensor, bias: Tensor | None, padding: list[int] | None) -> Tensor:
+        padding = padding or self.padded(self._trimmed(tile.start))
+        sizes = with_item(self.wide, self.axis, tile.stop - tile.start)
         axes = zip(sizes[2:], y.shape[2:], self.stride, padding, self.extents, strict=True)
         rest = [size + 2 * pad - (count - 1) * stride - extent for size, count, stride, pad, extent in axes]
-        x: Tensor = torch.convolution(y, weight, bias, self.stride, padding, self.dilation, True, rest, self.groups)
-        return x
+        return torch.convolution(y, weight, bias, self.stride, padding, self.dilation, True, rest, self.groups)
 
 
 def _window(step: Step, result: tuple[int, ...]) -> _Window:
@@ -81,11 +81,14 @@ def _window(step: Step, result: tuple[int, ...]) -> _Window:
 
 def _one_way(step: Step, window: _Window, key: str, widens: bool) -> Placement:
     apply, span = (window.widened, window.narrow_rows) if widens else (window.narrowed, window.wide_rows)
+    rows = step.out.shape[window.axis]
 
     def compute(tile: Tile, weight: Tensor, bias: Tensor | None = None, **arguments: Any) -> Tensor:
-        return apply(tile, tile.spanned(key, arguments[key]), weight, bias)
+        if tile.stop - tile.start == rows:
+            return apply(tile, arguments[key], weight, bias, window.padding)
+        return apply(tile, tile.spanned(key, arguments[key]), weight, bias, None)
 
-    return cut(step, window.axis, step.out.shape[window.axis], compute, {key: span})
+    return cut(step, window.axis, rows, compute, {key: span})
 
 
 @rule("convolution _convolution")

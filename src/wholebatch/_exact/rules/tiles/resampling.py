@@ -1,8 +1,11 @@
 """Average pooling, resizing and mirrored padding on tiles, forward and backward.
 
-Each is linear and treats the axes one after another. So a tile is the operator itself across each row, and a weighted
-sum of a few neighbouring rows. Which rows, and with what weights, is found by showing PyTorch's own kernel a few combs.
-No formula for `align_corners`, `ceil_mode` or a rounded scale is repeated here, so none can differ.
+Most repeat every few rows, as a pooling or a doubling does. A tile is then the operator itself on a few more rows, less
+what it gives near the ends of those.
+
+The rest are linear and treat the axes one after another. So a tile is the operator across each row, and a weighted sum
+of a few neighbouring rows. Which rows, and with what weights, is found by showing PyTorch's own kernel a few combs. No
+formula for `align_corners` or a rounded scale is repeated here, so none can differ.
 """
 
 from __future__ import annotations
@@ -35,8 +38,55 @@ class _Resampler:
         if "kernel_size" in self._settings:
             given = {key: step[key] or step["kernel_size" if key == "stride" else key] for key in _UNTOUCHED}
             self._settings |= {key: per_axis(item, len(self.axes)) for key, item in given.items()}
+        self.scales = [self._settings.get(self._scale_of(axis)) for axis in self.axes]
+        kept = (
+            scale not in (None, 1) and self.x[axis] == self.result[axis]
+            for axis, scale in zip(self.axes, self.scales, strict=True)
+        )
+        if any(kept):  # the kernels take a short cut if no axis changes its size, and an axis at a time one would not
+            raise Mixes
         if "self" in self._settings:  # a backward operator wants only its shape
             self._settings["self"] = None
+
+    def _scale_of(self, axis: int) -> str:
+        return "scales" if len(self.x) == 3 else f"scales_{'dhw'[axis - len(self.x)]}"
+
+    def period(self, axis: int) -> tuple[int, int, int] | None:
+        """If so many rows of the forward's input give so many of its result, again and again: those two, and how many
+        rows from an end of the input can feel that end."""
+        settings, shapes = self._settings, (self.x, self.result)
+        rows, made = (shape[axis] for shape in (shapes[::-1] if "backward" in self.name else shapes))
+        if "kernel_size" in settings:
+            return settings["stride"][axis - 2], 1, settings["kernel_size"][axis - 2]
+        if "_pad" in self.name:
+            pads = settings["padding"][2 * (len(self.x) - 1 - axis) :][:2]
+            return (1, 1, max(pads) + 1) if min(pads) >= 0 else None
+        if "adaptive" in self.name:
+            return None if rows % made else (rows // made, 1, 0)
+        factor = made // rows
+        if made % rows or self.scales[axis - 2] not in (None, factor) or settings.get("align_corners"):
+            return None
+        if "nearest" in self.name:  # any other factor's reciprocal is rounded
+            return (1, factor, 0) if factor.bit_count() == 1 and made < 2**23 and self._doubles() else None
+        return 1, factor, 2 if "cubic" in self.name else 1
+
+    def _doubles(self) -> bool:
+        """Then it is the same across the rows whichever kernel their number leads to."""
+        sizes = [sorted(pair) for pair in zip(self.x[2:], self.result[2:], strict=True)]
+        exact = (scale in (None, large / small) for (small, large), scale in zip(sizes, self.scales, strict=True))
+        return all(exact) and all(not large % small and (large // small).bit_count() == 1 for small, large in sizes)
+
+    def on_rows(self, x: Tensor, axis: int, rows: int) -> Tensor:
+        """As if the image had only those rows, for which the result has so many."""
+        settings, shape = dict(self._settings), with_item(self.result, axis, rows)
+        if "output_size" in settings:
+            settings["output_size"] = with_item(
+                settings["output_size"], axis - 2, x.shape[axis] if "backward" in self.name else rows
+            )
+        settings |= {"input_size": shape} if "input_size" in settings else {}
+        settings |= {"self": x.new_empty(shape)} if "self" in settings else {}
+        y: Tensor = self._target(**{self._key: x, **settings})
+        return y
 
     def on(self, x: Tensor, axes: Collection[int], *, divides: bool = True, **changes: Any) -> Tensor:
         """Along those axes alone. A pooling's own divisor must be applied only once."""
@@ -49,7 +99,7 @@ class _Resampler:
                 settings[key] = with_item(settings[key], axis - 2, item)
             if "output_size" in settings:
                 settings["output_size"] = with_item(settings["output_size"], axis - 2, x.shape[axis])
-            settings.pop("scales" if rank == 3 else f"scales_{'dhw'[axis - rank]}", None)
+            settings.pop(self._scale_of(axis), None)
         shape = [self.result[axis] if axis in axes else x.shape[axis] for axis in range(rank)]
         if "input_size" in settings:
             settings["input_size"] = shape
@@ -64,16 +114,19 @@ class _Resampler:
 class _Mixture:
     """For each row of a result, the few rows of the input that it is a weighted sum of."""
 
-    def __init__(self, apply: Callable[[Tensor], Tensor], rows: int) -> None:
+    def __init__(self, apply: Callable[[Tensor], Tensor], rows: int, dtype: torch.dtype) -> None:
         """`apply` takes a stack of signals of that many rows."""
-        places = torch.arange(rows, dtype=torch.float64, device="cpu")
-        trial = places.sin() + 2
+        places = torch.arange(rows, dtype=dtype, device="cpu")
+        trial, ones = places.sin() + 2, torch.ones_like(places)
         for teeth in (4, 16, _WIDEST):
             # If no row of the result sees two teeth of one comb, each comb shows a weight, and with `places` a row.
-            combs = (places % teeth == places[:teeth, None]).double()
-            weights, weighted, (expected,) = apply(combs), apply(combs * places), apply(trial[None])
+            combs = places % teeth == places[:teeth, None]
+            weights, weighted = (torch.cat([apply((comb * scale)[None]) for comb in combs]) for scale in (ones, places))
+            (expected,) = apply(trial[None])
             sources = (weighted / weights).nan_to_num(0, 0, 0).round().clamp(0, rows - 1).long()
-            if torch.allclose((trial[sources] * weights).sum(0), expected, rtol=0, atol=1e-12 * teeth):
+            if torch.allclose(
+                (trial[sources] * weights).sum(0), expected, rtol=0, atol=16 * teeth * torch.finfo(dtype).eps
+            ):
                 break
         else:
             raise Mixes
@@ -82,6 +135,7 @@ class _Mixture:
         nearby = torch.arange(len(expected), device="cpu") * rows // len(expected)  # for a row that reads nothing
         sources = sources.where(weights != 0, sources[0].where(weights[0] != 0, nearby))
         self._sources, self._weights = sources.tolist(), None if bool((weights == 1).all()) else weights.tolist()
+        self._has_gaps = bool((weights == 0).any())
         self._tables = functools.cache(self._tensors)
 
     def _tensors(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
@@ -100,6 +154,8 @@ class _Mixture:
             return next(parts)
         factors = (torch.ones_like(sources) if weights is None else weights)[:, rows]
         factors = factors.view(len(sources), -1, *[1] * (x.dim() - axis - 1))
+        if self._has_gaps:  # nothing times infinity must be nothing
+            parts = (part.where(factor != 0, 0) for part, factor in zip(parts, factors, strict=True))
         total = next(parts) * factors[0]
         for part, factor in zip(parts, factors[1:], strict=True):
             total.addcmul_(part, factor.to(total.dtype))
@@ -107,7 +163,8 @@ class _Mixture:
 
 
 def _mixture(step: Step, resampler: _Resampler, axis: int) -> _Mixture:
-    """Nearest rows depend on which kernel rounds the scale, so the combs are laid out to get stock's."""
+    """Nearest rows depend on which kernel rounds the scale, and in what precision, so the combs are made to get
+    stock's."""
     x, changes = step[step.first], {}
     is_last = x.ndim > 3 and x.shape[1] > 3 and (step.device.type != "cpu" or not x.tensor.is_contiguous())
     channels = 4 if is_last and "nearest" in step.name else 1
@@ -122,7 +179,30 @@ def _mixture(step: Step, resampler: _Resampler, axis: int) -> _Mixture:
         y = resampler.on(images if channels > 1 else images.contiguous(), [axis], divides=False, **changes)
         return y.movedim(axis, -1).flatten(1, -2)[:, 0]
 
-    return _Mixture(apply, x.shape[axis])
+    is_narrow = "nearest" in step.name and x.dtype is not torch.float64
+    return _Mixture(apply, x.shape[axis], torch.float32 if is_narrow else torch.float64)
+
+
+def _periodic(step: Step, resampler: _Resampler, axis: int, taken: int, given: int, felt: int) -> Placement:
+    key, backward = step.first, "backward" in step.name
+    rows, made = (resampler.x[axis], resampler.result[axis])[:: -1 if backward else 1]
+
+    def window(start: int, stop: int) -> tuple[tuple[int, int], tuple[int, int]]:
+        """Rows of the forward's input that begin and end whole periods from the image's ends, and those that they
+        give."""
+        if not backward:
+            start, stop = start // given * taken, -(-stop // given) * taken
+        margin = felt * (2 if backward or "_pad" in resampler.name else 1)
+        before = max(min(start - margin, rows - max(2 * felt, taken)), 0) // taken
+        after = max(rows - max(stop + margin, before * taken + 2 * felt), 0) // taken
+        return (before * taken, rows - after * taken), (before * given, made - after * given)
+
+    def compute(tile: Tile, **arguments: Any) -> Tensor:
+        first, last = window(tile.start, tile.stop)[not backward]
+        y = resampler.on_rows(tile.spanned(key, arguments[key]), axis, last - first)
+        return y.narrow(axis, tile.start - first, tile.stop - tile.start)
+
+    return cut(step, axis, resampler.result[axis], compute, {key: lambda start, stop: window(start, stop)[backward]})
 
 
 _NAMES = [
@@ -146,6 +226,9 @@ def _resample(step: Step) -> Placement:
         return gathered(
             step, key, axis, lambda _, x: [resampler.on(x, others)], lambda x: [resampler.on(x, [axis], divides=False)]
         )
+    step.dropped += ["self"] * ("self" in step.arguments and key != "self")
+    if (period := resampler.period(axis)) is not None:
+        return _periodic(step, resampler, axis, *period)
     mixture = _mixture(step, resampler, axis)
     picks = {other: _mixture(step, resampler, other) for other in others if "nearest" in step.name}
     grows = math.prod(resampler.result[axis + 1 :]) > math.prod(resampler.x[axis + 1 :])
@@ -159,5 +242,4 @@ def _resample(step: Step) -> Placement:
         mix = functools.partial(mixture.of, axis=axis, first=tile.first(key), rows=slice(tile.start, tile.stop))
         return across(mix(arguments[key])) if grows else mix(across(arguments[key]))
 
-    step.dropped += ["self"] * ("self" in step.arguments and key != "self")
     return cut(step, axis, rows, compute, {key: mixture.span})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -97,22 +96,13 @@ def _shuffle(step: Step) -> Placement:
 
 @rule(making.SIZED)
 def _sized(step: Step) -> Placement:
-    """An image that is made like another, as circular padding does before it copies rows into it.
-
-    After a write through a view, autograd makes the gradient as flat memory, and copies the image's into that.
-    """
+    """An image that is made like another, as circular padding does before it copies rows into it."""
     lender, shape = step["self"], step.out.shape
-    if lender is None or lender.split != Split(2):
+    if lender is None or lender.split != Split(2) or lender.ndim != len(shape) or shape[2] < FEWEST_ROWS:
         raise Mixes
-    if shape == (math.prod(lender.shape),):
-        strides, step.batch = lender.tensor.stride(), lender.shape[2]
-        split = Split(0, math.prod(n for n, stride in zip(lender.shape, strides, strict=True) if stride > strides[2]))
-    elif lender.ndim == len(shape) and shape[2] >= FEWEST_ROWS:
-        split, step.batch = Split(2), shape[2]
-    else:
-        raise Mixes
+    step.batch = shape[2]
     making.fill_a_blank(step)
-    return split
+    return Split(2)
 
 
 def crop(self: Tensor, axis: int, first: int, every: int, count: int) -> Tensor:

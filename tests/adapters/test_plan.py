@@ -1,0 +1,75 @@
+"""`wholebatch plan --gpu`. tests/null_gpu/test_plan.py holds its figures to what the steps really take."""
+
+import json
+import re
+
+import pytest
+
+from wholebatch._cli.main import main
+from wholebatch._errors import BadValue
+from wholebatch._tools.planning.cards import CARDS, card_named
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def planned(capfd, *arguments):
+    assert main(["plan", *arguments, "--json"]) == 0
+    found = json.loads(capfd.readouterr().out)
+    return found, {row["way"]: row for row in found["ways"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "spellings"),
+    [
+        ("RTX 4090", ["4090", "RTX 4090", "rtx4090", " rtx-4090 ", "NVIDIA GeForce RTX 4090", "RTX\u00a04090 24GB"]),
+        ("A100 80GB", ["a100-80gb", "A100_80G", "NVIDIA A100-SXM4-80GB", "NVIDIA A100 80GB PCIe"]),
+        ("H100", ["h100", "NVIDIA H100 80GB HBM3"]),
+        ("T4", ["t4", "Tesla T4", "T4 16GB"]),
+        ("A10G", ["a10g", "NVIDIA A10G"]),
+        ("RTX 2080 Ti", ["2080ti", "RTX 2080 TI"]),
+    ],
+)
+def test_a_cards_name_as_people_type_it(name, spellings):
+    assert {card_named(each).name for each in spellings} == {name}
+
+
+def test_every_card_is_found_by_its_own_name_and_a_size_is_as_on_the_box():
+    assert [card_named(card.name) for card in CARDS] == CARDS
+    assert {card_named(each).gib for each in ("12", "12GB", "12 GiB", "12g", "12288MiB", "RTX 3080 12GB")} == {12}
+    for text in ("", "0", "1,5GB", "-", "4090 Ti"):
+        with pytest.raises(BadValue, match="no card"):
+            card_named(text)
+
+
+def test_it_counts_what_is_held_and_shows_each_way(capfd):
+    found, ways = planned(capfd, "torchvision:ResNet-18", "--batch", "1024", "--gpu", "8GB")
+    weights = 4 * 11_689_512
+    assert [found["held_bytes"][key] for key in ("gradients", "optimizer")] == [weights, 2 * weights]
+    assert [row["fits"] for row in ways.values()] == [False, False, True, True]
+    assert ways["checkpointing"]["total_bytes"] < ways["stock"]["total_bytes"]
+    assert ways["checkpointing"]["projected_seconds"] > ways["stock"]["projected_seconds"]
+    assert "other gradients" in ways["accumulation"]["note"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_transformers_config_with_weights_that_fill_the_card(encoding, capfd, tmp_path):
+    config = {"model_type": "llama", "num_hidden_layers": 2, "_name_or_path": "café"}
+    (tmp_path / "config.json").write_text(json.dumps(config, ensure_ascii=False), encoding)
+    assert main(["plan", f"transformers:{tmp_path}", "--batch", "1", "--input", "64", "--gpu", "4060"]) == 0
+    printed = capfd.readouterr().out
+    assert re.search(r"weights 2\.48 GiB.*projected time.*fills the card", printed, re.DOTALL)
+
+
+@pytest.mark.parametrize("name", ["retinanet_resnet50_fpn", "maskrcnn_resnet50_fpn", "ssd300_vgg16"])
+def test_a_detector_downloads_nothing(name, capfd, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    _, ways = planned(capfd, f"torchvision:{name}", "--batch", "2", "--gpu", "h100")
+    assert ways["stock"]["fits"]
+    assert not list(tmp_path.iterdir())
+
+
+def test_tiles_and_their_halos_are_shown(capfd, tmp_path):
+    arguments = ["torchvision:resnet18", "--batch", "1", "--input", "3x8192x8192", "--gpu", "4GB"]
+    assert main(["plan", *arguments, "--plot", str(tmp_path / "plot.png")]) == 0
+    assert re.search(r"exact .* yes .* up to \d+ tiles, whose halos add \d+%", capfd.readouterr().out)
+    assert (tmp_path / "plot.png").stat().st_size
