@@ -94,7 +94,9 @@ def tiles(key):
     model, _, figures = comparing(make)
     stock = figures() if "/" in key else None
     budget = stock["allocated_mib"] // int(key.partition("/")[2]) if stock else 8192
-    found, report = figures(memory=budget), wb.explain(model)
+    if "refused" in (found := figures(memory=budget)):
+        raise SystemExit(found["refused"])
+    report = wb.explain(model)
     pinned = sum(arena.nbytes for arena in ledger_of(model).arenas.values())
     about = {
         "budget_mib": budget,

@@ -17,6 +17,7 @@ from wholebatch._exact.plan.stages import Draft
 from wholebatch._exact.plan.timeline import Timeline
 
 _VARIANTS = ({"patience": 0.5}, {"downstream": 0.25}, {"far": True})
+_HALOS = 0, 2, math.inf
 _USUAL = 3  # halvings, from which to look for the best number
 _LARGE = 3000  # nodes and edges, about twice ResNet-50's step. A larger graph is searched less finely
 # Times the unsplit step's arithmetic and traffic. Other GPUs and the data loader share the bus, so a spill is tried
@@ -41,8 +42,7 @@ def plan(graph: Graph, real: int, limits: Limits) -> Plan | Shortfall:
         best is None or (best.seconds if graph.is_tiled else best.work) > _SPILL_BEYOND * sum(timeline.seconds)
     ):
         spilling = timelines[-1] if best is None else best.timeline
-        best = _search(spilling, limits.room, spills=True, best=best, free=_IN_FLIGHT)
-        best = best or _search(spilling, limits.room, spills=True)
+        best = _spilling(spilling, best, _IN_FLIGHT) or _spilling(spilling, None, 0)
     if best is None:
         least, best = min(map(_floor, timelines), key=lambda found: found[0])
         if least > limits.room:
@@ -51,13 +51,27 @@ def plan(graph: Graph, real: int, limits: Limits) -> Plan | Shortfall:
     return best.plan(limits.room)
 
 
+def _spilling(timeline: Timeline, best: _Candidate | None, free: float) -> _Candidate | None:
+    room = timeline.limits.room
+    if not timeline.is_tiled:
+        return _search(timeline, room, spills=True, best=best, free=free)
+    found = [best, *(_search(timeline, room, spills=True, free=free, halos=halos) for halos in _HALOS)]
+    return min(filter(None, found), key=lambda candidate: candidate.seconds, default=None)
+
+
 def _deepest(timeline: Timeline) -> int:
     """The halvings that leave one sample."""
     return (max(goal.batch for goal in timeline.stages.goals) - 1).bit_length() if timeline.stages.goals else 0
 
 
 def _search(
-    timeline: Timeline, room: int, *, spills: bool, best: _Candidate | None = None, free: float = 0
+    timeline: Timeline,
+    room: int,
+    *,
+    spills: bool,
+    best: _Candidate | None = None,
+    free: float = 0,
+    halos: float = math.inf,
 ) -> _Candidate | None:
     def attempt(style: Style) -> bool:
         nonlocal best
@@ -70,12 +84,10 @@ def _search(
     # A smaller working set leaves more room to keep values in, and takes more calls.
     deepest = _deepest(timeline)
     usual = min(_USUAL, deepest)
-    if not attempt(Style(usual, spills)) and best is None:
-        # A tile of one row is nearly all halo, so some between are tried first.
-        between = range(usual + 2, deepest, 2) if timeline.is_tiled else ()
-        any(attempt(Style(halvings, spills)) for halvings in (*between, deepest)) or attempt(
-            Style(deepest, spills, far=True)
-        )
+    # A tile of one row is nearly all halo, so some between are tried first.
+    further = *(range(usual + 2, deepest, 2) if timeline.is_tiled else ()), deepest
+    if not attempt(first := Style(usual, spills, halos=halos)) and best is None:
+        any(map(attempt, (*(first._replace(halvings=x) for x in further), first._replace(halvings=deepest, far=True))))
     if best is None:
         return None
     style = best.style._replace(spills=spills)
@@ -106,7 +118,8 @@ def _ample(timeline: Timeline, halvings: int) -> _Candidate:
 
 def _floor(timeline: Timeline) -> tuple[int, _Candidate]:
     """The least room, roughly. It does not depend on the room that was asked for, so asking for it succeeds."""
-    style = Style(_deepest(timeline), timeline.limits.spill is not None, far=True)
+    style = Style(_deepest(timeline), spills := timeline.limits.spill is not None, far=True)
+    style = style._replace(halos=0) if spills and timeline.is_tiled else style
     best = _ample(timeline, style.halvings)
     high = max(best.peaks())
     # No sweep can take less than it does when all its inputs are at hand.

@@ -33,6 +33,7 @@ class Style(NamedTuple):
     patience: float = 1.0  # the power to which a value's wait counts
     downstream: float = 1.0  # the weight of what is evicted after it
     far: bool = False  # see `Timeline.with_sources`
+    halos: float = math.inf  # operators with a halo that may be recomputed in a row, before a spill is forced
 
 
 class Schedule(NamedTuple):
@@ -252,7 +253,7 @@ class Evictor:
                     seen.add(index)
                     waiting.append(index)
                     price += timeline.again[index] + timeline.call
-        waiting, backward = [value], stages.nodes[maker].backward
+        waiting, backward, chain = [value], stages.nodes[maker].backward, list(seen)
         while waiting and price <= enough and self.style.downstream:
             for index in timeline.readers[waiting.pop()]:
                 if index not in seen and stages.nodes[index].backward == backward and self._has_run(index):
@@ -264,7 +265,10 @@ class Evictor:
                     ]
                     price += self.style.downstream * timeline.again[index] if gone else 0
                     waiting += gone
+                    chain += [index] * bool(gone)
         self._looks -= len(seen)
+        if spill < math.inf and self.style.halos < math.inf:  # each widens the tiles of all those before it
+            price = math.inf if sum(bool(stages.nodes[index].halos) for index in chain) > self.style.halos else price
         return min(price, spill), spill < price
 
     def _has_run(self, index: int) -> bool:

@@ -109,7 +109,7 @@ def tile_workspace(
         weight = arguments["weight"]
         fixed, widened = (
             min(cost.fixed, 2 * weight.nbytes),
-            2 * read * (weight.itemsize == 2 and name.endswith("backward")),
+            2 * read * (on_cpu and weight.itemsize == 2 and name.endswith("backward")),
         )
         unfolded = 0
         if (
