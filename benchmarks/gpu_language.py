@@ -121,6 +121,7 @@ def by_hand(key):
     if len(batch) > 1 and not any(isinstance(x, torch.nn.BatchNorm2d) for x in model.modules()):
         found["accumulation"] = figures(samples=1)
     budgets = {name: found[name]["reserved_mib"] for name in found if name != "stock"}
+    budgets["a quarter"] = found["stock"]["reserved_mib"] // 4
     budgets["a tenth"] = found["stock"]["reserved_mib"] // 10
     return found | {
         f"exact in {name}": figures(memory=budget) | {"budget_mib": budget} for name, budget in budgets.items()

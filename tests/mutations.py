@@ -33,8 +33,8 @@ MUTATIONS = {
     ),
     "the gradient through the moments": (
         "_exact/record/batchnorm.py",
-        '"sum_dy_xhat": totals[1]}',
-        '"sum_dy_xhat": totals[0]}',
+        '"sum_dy_xhat": sums[1]}',
+        '"sum_dy_xhat": sums[0]}',
         "exact/test_cases.py",
     ),
     "a mean over uneven micro-batches": (
@@ -57,7 +57,7 @@ MUTATIONS = {
         "exact/test_cases.py",
     ),
     "the copy before a write in place": (
-        "_exact/lower/lowering.py",
+        "_exact/lower/lines.py",
         "not (source.slot in self._own and source.slot in done)",
         "False",
         "exact/test_cases.py",
@@ -69,7 +69,7 @@ MUTATIONS = {
         "exact/test_block.py",
     ),
     "a draw that does not depend on the plan": (
-        "_exact/lower/lowering.py",
+        "_exact/lower/lines.py",
         "samples > max(call.grain, 1)",
         "False",
         "exact/test_budget.py::test_dropout_is_drawn_alike_however_it_is_recomputed",
@@ -86,10 +86,16 @@ MUTATIONS = {
         "",
         "exact/test_repeats.py",
     ),
+    "a halo left out of a sum": (
+        "_exact/lower/tiles.py",
+        "self._at(core, item",
+        "self._at(region, item",
+        "exact/test_tiles.py::test_a_rule[cpu-channel_norm]",
+    ),
     "the workspace in a plan": (
         "_exact/plan/footprint.py",
-        " + cost.workspace",
-        "",
+        " + cost.workspace + cost.spare * spare\n",
+        " + cost.spare * spare\n",
         "exact/test_budget.py::test_the_budget_holds_and_explain_says_what_was_held",
     ),
 }

@@ -326,9 +326,16 @@ def test_a_forward_mode_derivative(way, norm):
 
 
 @pytest.mark.parametrize("tokens", [1024, 1000])
-def test_logits_that_are_shifted_are_never_whole(tokens):
+@pytest.mark.parametrize("gathers", [False, True])
+def test_logits_that_are_shifted_are_never_whole(tokens, gathers):
     def step(model):
-        F.cross_entropy(model(ids)[:, :-1].contiguous().flatten(0, 1), ids[0, 1:]).backward()
+        logits = model(ids)[:, :-1]
+        if gathers:
+            total = logits.log_softmax(-1).gather(2, ids[:, 1:, None]).sum()
+        else:
+            total = F.cross_entropy(logits.contiguous().flatten(0, 1), ids[0, 1:])
+        del logits
+        total.backward()
 
     ids = torch.randint(200, (1, tokens))
     assert not fits(1 / 4, nn.Sequential(nn.Embedding(200, 16), *dense(), nn.Linear(16, 200)), step).whole
@@ -365,3 +372,17 @@ def test_a_reentrant_checkpoints_gradients_are_there_for_a_callback_at_the_end(c
         return seen
 
     agree(functools.partial(FORMS[2], microbatch=None, memory=1_500_000), repeated(dense, 4), loop)
+
+
+def test_two_blanks_in_a_checkpoint_do_not_share_their_memory():
+    def block(x):
+        first, second = torch.zeros_like(x), torch.zeros_like(x)
+        found[:] = first, second
+        return x.sin()
+
+    found, model = [], repeated(dense, 2).double()
+    with wb.exact(model, memory="1GiB"):
+        y = checkpoint(block, model(randn(32, 64, 16)), use_reentrant=False)
+    found[0].add_(1)
+    assert y.requires_grad
+    assert not found[1].any()

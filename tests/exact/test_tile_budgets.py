@@ -82,7 +82,7 @@ def test_a_twelfth_of_the_memory_with_a_directory(make, tmp_path):
     report = wb.explain(ours)
     assert report.tiles > 1
     assert not report.whole
-    assert 0 <= report.halo_ratio <= report.flops_ratio - 1
+    assert 1 <= 1 + report.halo_ratio <= report.flops_ratio
     assert f"up to {report.tiles}, whose halos" in repr(report)
 
 
@@ -133,13 +133,13 @@ def test_the_least_budget_works_and_no_much_smaller_one_does(samples, tmp_path):
 
 
 def test_a_disk_that_is_too_small_is_refused_before_any_work(tmp_path):
-    model, x, loss = signal()
+    model, x, loss = resnet()
     before = snapshot(model.double())
     with (
         mock.patch.object(spill, "free_in", return_value=1000),
-        mock.patch("wholebatch._exact.run.runner.Runner.run", side_effect=AssertionError),
+        mock.patch("wholebatch._exact.run.runner.Runner._sweep", side_effect=AssertionError),
         pytest.raises(wb.WholebatchError, match=r"needs [\d.]+ MiB in .* and 1000 B is free"),
-        wb.exact(model, memory=1 / 50, spill=tmp_path),
+        wb.exact(model, memory=1 / 18, spill=tmp_path),
     ):
         loss(model(x)).backward()
     assert unchanged(model, before)

@@ -197,7 +197,7 @@ def tiled(seed, rows=None):
         return finish(candidate, room)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(starts, "needs_tiles", lambda scope, x, layer: x.dim() > 2))
+        stack.enter_context(mock.patch.object(starts, "needs_tiles", lambda scope, x, *_: x.dim() > 2))
         stack.enter_context(mock.patch.object(starts, "SMALL", 0))
         stack.enter_context(mock.patch.dict("wholebatch._exact.run.instructions._HANDLERS", {Run: noting}))
         stack.enter_context(squeezed(seed) if rows is None else mock.patch.object(budgeted._Candidate, "plan", plan))
@@ -303,3 +303,13 @@ def test_a_mask_of_minus_infinity_stays_so(pool):
         nn.Sequential(nn.Conv2d(2, 2, 1), Lambda(lambda x: x.masked_fill(mask, -torch.inf)), pool),
         torch.randn(1, 2, 24, 6),
     )
+
+
+def test_a_copy_that_is_never_made_has_memory_of_its_own():
+    model, x = nn.Conv2d(2, 2, 3).double(), torch.randn(1, 2, 24, 6).double()
+    with tiled(0, 5), wb.exact(model, memory="1TiB"), torch.no_grad():
+        y = model(x)
+        clone, copy, doubled = y.clone(), torch.empty_like(y).copy_(y), y.clone().mul_(2)
+    clone += 1
+    copy += 2
+    torch.testing.assert_close([y, clone - 1, copy - 2, doubled / 2], [model(x)] * 4)

@@ -26,7 +26,7 @@ def test_memory_and_time_are_within_a_fifth_and_the_budget_works(name, shape):
         stock, by_hand = ways.stock(), ways.checkpointing()
         ours = ways.exact(stock.nbytes // 4)
     with torch.device("cuda"):
-        model, x, forward = step_of(models.build(name), shape, torch.bfloat16)
+        model, x, forward, _ = step_of(models.build(name), shape, torch.bfloat16)
     x = x.contiguous()
 
     def step(block):

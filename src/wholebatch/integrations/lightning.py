@@ -30,9 +30,11 @@ class WholeBatchCallback(StepWindows, Callback):
     It converts the LightningModule. The budget holds in whatever process the strategy starts, and for validation too.
 
     Args:
-        memory: As for `exact`: "8GiB", a share, or "auto" for what is free. With neither this nor `spill`, nothing is
-        split. spill: As for `exact`. sync: As for `convert`. group: As for `convert`. skip: As for `convert`. Paths
-        start from the LightningModule.
+        memory: As for `exact`: "8GiB", a share, or "auto". Without this or `spill`, nothing is split.
+        spill: As for `exact`.
+        sync: As for `convert`.
+        group: As for `convert`.
+        skip: As for `convert`. Paths start from the LightningModule.
 
     Examples:
         >>> import lightning as L

@@ -24,9 +24,11 @@ class WholeBatchCallback(StepWindows, TrainerCallback):
     It converts the model. It serves `Trainer` and its subclasses, such as sentence-transformers'.
 
     Args:
-        memory: As for `exact`: "8GiB", a share, or "auto" for what is free. With neither this nor `spill`, nothing is
-        split. spill: As for `exact`. sync: As for `convert`. group: As for `convert`. skip: As for `convert`. Paths
-        start from the model.
+        memory: As for `exact`: "8GiB", a share, or "auto". Without this or `spill`, nothing is split.
+        spill: As for `exact`.
+        sync: As for `convert`.
+        group: As for `convert`.
+        skip: As for `convert`. Paths start from the model.
 
     Examples:
         >>> from wholebatch.integrations.transformers import WholeBatchCallback

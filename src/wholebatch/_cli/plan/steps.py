@@ -54,7 +54,7 @@ def step_of(model: nn.Module, shape: tuple[int, ...], dtype: torch.dtype | None)
         with torch.autocast(like.device.type, dtype, enabled=dtype is not None):
             return tensors_of(run(model, x))
 
-    return Step(model, batch, forward)
+    return Step(model, batch, forward, dtype)
 
 
 def _predicting(model: Any, ids: Tensor) -> Any:

@@ -230,8 +230,10 @@ class Pending:
         except BaseException as error:
             self._fail(taken, error)
             raise
+        firsts = {value: buffer for buffer, value in wanted.items()}  # two tensors may be one value, but not one memory
+        made = {x: real[value] if firsts[value] is x else real[value].clone() for x, value in wanted.items()}
         for buffer, value in wanted.items():
-            buffer.scope.ledger.count(real[value], buffer.backward and not value.layout.batch)
-        dispatch.under(None, lambda: [buffer.become(real[value]) for buffer, value in wanted.items()])
+            buffer.scope.ledger.count(made[buffer], buffer.backward and not value.layout.batch)
+        dispatch.under(None, lambda: [buffer.become(tensor) for buffer, tensor in made.items()])
         updates.make(taken)
-        self.streams.wait(real.values())
+        self.streams.wait(made.values())

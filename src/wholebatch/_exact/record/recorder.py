@@ -224,7 +224,7 @@ class Recorder(Recording):
         scope = self.scope
         if operator.name == "_to_copy" and not (in_backward or scope.unsplit):
             x = arguments["self"]
-            if self._is_a_large_image(x):
+            if self._is_a_large_image(x, arguments.get("dtype") or x.dtype):
                 return starts.at_image("self", x.shape, scope) or starts.by_tiles("self", x)
             if self._moving and x.dim():
                 scope.note_batch(len(x))
@@ -241,7 +241,7 @@ class Recorder(Recording):
             return None
         return start if self.is_the_models() else None
 
-    def _is_a_large_image(self, x: Tensor) -> bool:
+    def _is_a_large_image(self, x: Tensor, dtype: torch.dtype) -> bool:
         """Moving the model's input to its device, or casting it, would make all of it again."""
         scope = self.scope
         if type(x) is nn.Parameter or x.dim() < 3 or not scope.ledger.is_open or scope.options.budget is None:
@@ -252,4 +252,4 @@ class Recorder(Recording):
             return not scope.is_minor(16 * x.nbytes) and (self._moving or scope.is_in_forward())
         first = not scope.ledger.samples and not (self.pending.deferring and not self._moving)
         layer = first and (self._moving or scope.is_in_forward()) and starts.first_convolution(scope.members(), x)
-        return bool(layer) and self.consider_tiles(x, layer or None)
+        return bool(layer) and self.consider_tiles(x, layer or None, dtype)

@@ -82,7 +82,7 @@ class Recording(dispatch.Mode):
         )
         ledger.allowance.recall((id(module), x.shape, x.dtype, torch.is_grad_enabled()))
         if not axis and key in ("input", "x"):
-            self.consider_tiles(x, module)
+            self.consider_tiles(x, module, x.dtype)
         ledger.samples = ledger.samples or start.batch
         if scope.options.budget is not None:
             scope.grain = TILED if ledger.is_tiled else int(ledger.samples > 1)
@@ -99,10 +99,10 @@ class Recording(dispatch.Mode):
         scope.note_batch(start.batch)
         return start
 
-    def consider_tiles(self, x: Tensor, layer: nn.Module | None) -> bool:
+    def consider_tiles(self, x: Tensor, layer: nn.Module | None, dtype: torch.dtype) -> bool:
         """At the step's first layer, or for one sample at any. Returns whether the step is tiled."""
         scope, ledger = self.scope, self.scope.ledger
-        if not ledger.is_tiled and ledger.samples <= 1 and starts.needs_tiles(scope, x, layer):
+        if not ledger.is_tiled and ledger.samples <= 1 and starts.needs_tiles(scope, x, layer, dtype):
             ledger.is_tiled, ledger.samples, scope.grain = True, 1, TILED
             scope.images, scope.largest_image, scope.pinned = {}, 0, 0
         if ledger.is_tiled:

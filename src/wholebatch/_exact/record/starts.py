@@ -56,6 +56,10 @@ def at_layer(key: str, x: Tensor, axis: int, leading: int | None) -> Start | Non
         key in ("self", "mat1") and isinstance(storage.base_of(x), nn.Parameter)
     ):  # a product of weights
         return None
+    if (
+        key in ("x", "input") and len(x) == 1 and x.dim() == 3 and isinstance(storage.base_of(x), nn.Parameter)
+    ):  # NFNets' weights
+        return None
     return Start(
         (key, None), leading if leading and x.dim() == 2 and len(x) % leading == 0 else x.shape[axis], Split(axis)
     )
@@ -72,8 +76,8 @@ def by_rows(start: Start, x: Tensor) -> Start:
     return start if axis is None or x.dim() != 2 else Start(start.position, blocks_of(x.shape[axis]), Split(axis))
 
 
-def needs_tiles(scope: Scope, x: Tensor, layer: nn.Module | None) -> bool:
-    """Whether the budget may be too small to take that batch a sample at a time. `layer` is the first to read it.
+def needs_tiles(scope: Scope, x: Tensor, layer: nn.Module | None, dtype: torch.dtype) -> bool:
+    """Whether the budget may be too small to take that batch a sample at a time. `layer` will read it as `dtype`.
 
     This must be settled before the rest of the model is known, so it errs towards tiles. If the budget then allows, the
     plan has just one.
@@ -86,25 +90,29 @@ def needs_tiles(scope: Scope, x: Tensor, layer: nn.Module | None) -> bool:
     if rows < 2 * FEWEST_ROWS or not (samples <= _FEW or (spills and rows >= _ROWS_A_SAMPLE * samples)):
         return False
     modules = (module for _, module in scope.modules())
-    scope.ledger.tiles_below = _most_for_a_sample(x, layer, modules, _ACTIVATIONS[samples > 1]), samples
+    scope.ledger.tiles_below = _most_for_a_sample(x, dtype, layer, modules, _ACTIVATIONS[samples > 1]), samples
     if options.budget.share:
         return samples == 1 or samples * options.budget.share <= _SAMPLES_WORTH
     return scope.ledger.allowance.limit(0) < scope.ledger.tiles_below[0]
 
 
-def _most_for_a_sample(x: Tensor, first: nn.Module | None, modules: Iterable[nn.Module], copies: int) -> float:
+def _most_for_a_sample(
+    x: Tensor, dtype: torch.dtype, first: nn.Module | None, modules: Iterable[nn.Module], copies: int
+) -> float:
     """So many copies of the widest activation, if the layers run in the order in which they were made."""
     positions, rank, unfolds = float(math.prod(x.shape[2:])), x.dim() - 2, x.is_cpu and x.dtype is torch.float64
-    most = copies * positions * x.shape[1]
+    most, itemsize = copies * positions * x.shape[1], dtype.itemsize
     for layer in dropwhile(lambda layer: layer is not first, modules):
-        if isinstance(layer, _CONVOLUTIONS):
+        if isinstance(layer, nn.GroupNorm | nn.LayerNorm):  # autocast leaves these in float32
+            itemsize = max(itemsize, 4)
+        elif isinstance(layer, _CONVOLUTIONS):
             before = positions * layer.in_channels
             positions *= math.prod(layer.stride) ** (1 if layer.transposed else -1)
             columns = min(before, positions * layer.in_channels) * math.prod(layer.kernel_size) * unfolds
             most = max(most, copies * max(before, positions * layer.out_channels) + 2 * columns)
         elif (factor := _factor_of(layer)) is not None:
             positions *= math.prod(factor) if isinstance(factor, Sequence) else factor**rank
-    return most * x.itemsize
+    return most * itemsize
 
 
 def _factor_of(layer: nn.Module) -> Any:
@@ -156,6 +164,8 @@ def at_growth(operator: Operator, arguments: dict[str, Any], batches: dict[int, 
     """Something small is about to fill the batch's shape: `torch.zeros(len(x), ...)`, or the gradient of a mean."""
     if operator.name in rules.making.NAMES:
         size = arguments.get("size")
+        if backward and size and len(size) == 3 and size[0] == 1 and 1 in batches:  # as for the gradient of a `gather`
+            return Start(None, size[1], Split(1), grows=True)
         return Start(None, size[0], grows=True) if size and size[0] in batches else None
     if (
         not backward and operator.name in _FOR_MASKS

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
+from operator import mul
 from typing import Any
 
 import torch
@@ -32,6 +34,8 @@ _WHOLE = Operator("clone", _copy, _copy, _one_part, (), cheap=True)
 
 def expand(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> Any:
     """May change `arguments`. Returns the results if it has made the call."""
+    if operator.name in ("copy", "clone") and (result := _without_copying(recorder, arguments)) is not NotImplemented:
+        return result
     if operator.name == "copy":
         _lay_out_zeros(recorder, arguments["self"], arguments["src"])
     if (result := crops.with_crops(recorder, operator, arguments)) is not NotImplemented:
@@ -46,6 +50,34 @@ def expand(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -
         recorder.scope.note_image(arguments["input"], y)
         return y
     return NotImplemented
+
+
+def _order(x: Tensor) -> list[tuple[int, int]] | None:
+    """Its axes in the order of memory, if it is all of a stand-in's."""
+    view, layout = view_of(x), mark_of(x).value.layout
+    axes = sorted((stride, size) for size, stride in zip(view.shape, view.strides, strict=True) if size > 1)
+    is_dense = [stride for stride, _ in axes] == [*accumulate((size for _, size in axes), mul, initial=1)][:-1]
+    is_plain = view.dtype is layout.view.dtype and not (view.offset or view.conjugate or view.negative)
+    return axes if is_dense and is_plain and x.numel() == layout.numel else None
+
+
+def _without_copying(recorder: Recording, arguments: dict[str, Any]) -> Any:
+    """A copy of all of a value is that value. An activation in place after InstanceNorm makes four in backward."""
+    place, source = arguments["self"], arguments.get("src", arguments["self"])
+    if not (_batch_of(place) and _batch_of(source) > 1 and _order(place) and _order(source)):
+        return NotImplemented
+    if (place.shape, place.dtype, place.device) != (source.shape, source.dtype, source.device):
+        return NotImplemented
+    order, buffer = arguments.get("memory_format"), mark_of(source)
+    if not view_of(place).orders(source) or (
+        order not in (None, torch.preserve_format) and not source.is_contiguous(memory_format=order)
+    ):
+        return NotImplemented
+    if "src" in arguments:
+        mark_of(place).hold(buffer.value)
+        return place
+    twin = recorder.pending.stand_in(buffer.value, buffer.scope, recorder.pending.backward() is not None)
+    return recorder.view(twin, source.shape, source.stride())
 
 
 def _lay_out_zeros(recorder: Recording, place: Tensor, source: Tensor) -> None:

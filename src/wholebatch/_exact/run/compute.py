@@ -107,6 +107,8 @@ def _after_running_out(due: list[Binding], work: Work, ledger: Ledger, joined: d
 
 def _whole(value: Value) -> Tensor:
     assert value.tensor is not None
+    if sum(holder() is not None for holder in value.holders) > 1:  # another tensor is the same value
+        return value.tensor.clone()
     # A call that has no result left to make will never read it again.
     for reference in value.users:
         user = reference()

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from wholebatch._errors import WholebatchError
@@ -36,6 +37,7 @@ class Step(NamedTuple):
     model: nn.Module
     batch: Tensor  # which need not have memory of its own
     forward: Callable[[Tensor], list[Tensor]]
+    dtype: torch.dtype | None  # of its autocast
 
 
 class Outcome(NamedTuple):
@@ -144,7 +146,7 @@ class Rehearsal:
         """Whether a run under that budget would."""
         x, self._ledger.allowance.budget = self._step.batch, Budget(nbytes)
         layer = starts.first_convolution(self._step.model.modules(), x) if x.dim() > 2 else None
-        return layer is not None and starts.needs_tiles(self._scope, x, layer)
+        return layer is not None and starts.needs_tiles(self._scope, x, layer, self._step.dtype or x.dtype)
 
     def least_bytes(self) -> int:
         graph, ledger = self.graph, self._ledger
