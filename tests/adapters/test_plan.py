@@ -36,7 +36,7 @@ def test_a_cards_name_as_people_type_it(name, spellings):
 def test_every_card_is_found_by_its_own_name_and_a_size_is_as_on_the_box():
     assert [card_named(card.name) for card in CARDS] == CARDS
     assert {card_named(each).gib for each in ("12", "12GB", "12 GiB", "12g", "12288MiB", "RTX 3080 12GB")} == {12}
-    for text in ("", "0", "1,5GB", "-", "4090 Ti"):
+    for text in ("", "0", "1,5GB", "-", "4090 Ti", "100MB"):
         with pytest.raises(BadValue, match="no card"):
             card_named(text)
 
@@ -73,3 +73,15 @@ def test_tiles_and_their_halos_are_shown(capfd, tmp_path):
     assert main(["plan", *arguments, "--plot", str(tmp_path / "plot.png")]) == 0
     assert re.search(r"exact .* yes .* up to \d+ tiles, whose halos add \d+%", capfd.readouterr().out)
     assert (tmp_path / "plot.png").stat().st_size
+
+
+def test_a_model_that_draws_its_weights_until_they_are_in_range(capfd):
+    assert planned(capfd, "torchvision:convnext_tiny", "--gpu", "4090")[1]["stock"]["fits"]
+
+
+def test_one_sequence_has_every_way_but_accumulation_and_must_be_within_the_positions(capfd, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2", "n_layer": 2}')
+    arguments = f"transformers:{tmp_path}", "--gpu", "4090", "--batch", "1"
+    assert list(planned(capfd, *arguments)[1]) == ["stock", "checkpointing", "exact"]
+    assert main(["plan", *arguments, "--input", "4096"]) == 1
+    assert "only 1024 positions" in capfd.readouterr().err

@@ -355,3 +355,16 @@ def test_a_step_that_fails_under_a_budget_leaves_no_block_open(trainer, tmp_path
 def test_a_callback_refuses_a_bad_budget_at_once(trainer):
     with pytest.raises(wb.WholebatchError, match="Did you mean 8 GiB"):
         importlib.import_module(f"wholebatch.integrations.{trainer}").WholeBatchCallback(memory=8)
+
+
+def test_a_budget_alone_leaves_the_model_stocks_and_follows_weight_averaging():
+    from lightning.pytorch.callbacks import StochasticWeightAveraging
+
+    from wholebatch.integrations.lightning import WholeBatchCallback
+
+    net, data = spawned.deep(), torch.randn(24, 4, 16, 16, dtype=torch.float64)
+    oracle = copy.deepcopy(net)
+    for model, ours in ((oracle, []), (net, [WholeBatchCallback(memory=0.6)])):
+        lightning_fit(model, data, [StochasticWeightAveraging(0.01, swa_epoch_start=1), *ours])
+    agree(net, oracle)
+    assert type(net[1]) is nn.BatchNorm2d

@@ -386,3 +386,16 @@ def test_two_blanks_in_a_checkpoint_do_not_share_their_memory():
     found[0].add_(1)
     assert y.requires_grad
     assert not found[1].any()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_dropout_on_one_sequence_is_the_same_in_its_checkpoint(reentrant):
+    """With no bias the result is linear in the input, so that shows whether backward met the same masks."""
+    model = nn.Sequential(*(repeated(lambda: (nn.Linear(16, 16, bias=False), nn.Dropout(0.2)), 3) for _ in range(6)))
+    h = x = randn(1, 2048, 16).requires_grad_()
+    with wb.exact(model.double(), memory="3MiB"):
+        for block in model:
+            h = checkpoint(block, h, use_reentrant=reentrant)
+        (h := h.sum()).backward()
+    torch.testing.assert_close((x * x.grad).sum(), h)
+    assert not wb.explain(model).whole

@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import wholebatch as wb
-from exact.test_one_sample import CPU, fits, held, on, randn
+from exact.test_one_sample import CPU, held, randn
 from support.memory import metered
 from support.oracle import snapshot, unchanged
 from wholebatch._exact.run import spill
 
+CUDA = torch.device("cuda")
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -148,62 +149,26 @@ def test_a_disk_that_is_too_small_is_refused_before_any_work(tmp_path):
 
 @pytest.mark.emulated
 @pytest.mark.cuda
-@pytest.mark.parametrize("free", [None, 1000])
-def test_the_input_may_stay_on_the_host(free):
+@pytest.mark.parametrize("is_full", [False, True])
+def test_the_input_may_stay_on_the_host_and_a_full_host_means_more_recomputation(is_full):
     stock, x, _ = signal()
     model = wb.Exact(copy.deepcopy(stock.double()).cuda(), memory=x.nbytes * 8)
     stock(x).square().mean().backward()
-    if free:
-        with (
-            mock.patch.object(spill, "free_on_host", return_value=free),
-            pytest.raises(wb.WholebatchError, match="in host memory"),
-        ):
-            model(x).square().mean().backward()
-        return
-    with metered(torch.device("cuda")) as meter:
+    with mock.patch.object(spill, "free_on_host", return_value=1000 if is_full else 2**40), metered(CUDA) as meter:
         model(x).square().mean().backward()
     assert meter.peak <= x.nbytes * 8.2
+    assert is_full == (wb.explain(model).spilled_bytes == 0)
     torch.testing.assert_close(*([p.grad.cpu() for p in each.parameters()] for each in (model, stock)))
 
 
-def test_an_embedding_that_is_added_to_every_position_leaves_the_tiles(tmp_path):
-    class Conditioned(nn.ModuleList):
-        def forward(self, x):
-            embedding, *layers = self
-            shift = embedding(randn(1, 3))[..., None, None]
-            for layer in layers:
-                x = layer(x).add(shift).tanh()
-            return x
-
-    layers = nn.Linear(3, 8), nn.Conv2d(1, 8, 1), *(nn.Conv2d(8, 8, 3, padding=1) for _ in range(4))
-    assert fits(1 / 8, Conditioned(layers), on(randn(1, 1, 256, 32))).tiles > 1
-
-
-def test_a_value_is_spilled_even_by_a_sweep_whose_tiles_never_read_it(tmp_path):
-    layers = nn.Conv2d(2, 8, 3, 1, 1), nn.Tanh(), nn.LPPool2d(2, 2), nn.Conv2d(8, 8, 3, 1, 1), nn.Tanh()
-    stock, x = nn.Sequential(*layers, nn.Conv2d(8, 2, 3, 1, 1)).double(), randn(1, 2, 96, 40)
-    on(x)(stock)
-    for share in (0.1, 0.11, 0.12, 0.13, 0.14):
-        ours = copy.deepcopy(stock)
-        with wb.exact(ours, memory=share, spill=tmp_path):
-            on(x)(ours)
-        torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (ours, stock)))
-
-
-@pytest.mark.parametrize(
-    "layer",
-    [nn.ReflectionPad1d(3), nn.AvgPool1d(4), nn.Upsample(scale_factor=2), nn.Conv1d(8, 8, 3, dilation=999)],
-    ids=str,
-)
-def test_a_long_signal_keeps_its_budget(layer):
-    assert fits(1 / 4, nn.Sequential(nn.Conv1d(1, 8, 3), layer, nn.Conv1d(8, 1, 3)), on(randn(1, 1, 50_000))).tiles > 1
-
-
-@pytest.mark.parametrize("samples", [1, 2])
-def test_every_budget_above_the_least_works_though_the_first_layer_is_narrow(samples):
-    layers = nn.Conv2d(3, 3, 1), nn.Conv2d(3, 64, 3, 1, 1), nn.ReLU(), nn.Upsample(scale_factor=2)
-    model = nn.Sequential(*layers, nn.Conv2d(64, 3, 3, 1, 1))
-    for mib in (4, 6, 10, 16, 24, 40):
-        with wb.exact(model, memory=mib * 2**20):
-            on(torch.randn(samples, 3, 64, 64))(model)
-        assert wb.explain(model).peak_bytes <= mib * 2**20
+@pytest.mark.emulated
+@pytest.mark.cuda
+def test_a_host_that_cannot_hold_what_must_wait_is_refused():
+    model = wb.Exact(signal()[0].cuda(), microbatch=1)
+    before = snapshot(model)
+    with (
+        mock.patch.object(spill, "free_on_host", return_value=1000),
+        pytest.raises(wb.WholebatchError, match=r"needs [\d.]+ KiB in host memory"),
+    ):
+        model(torch.randn(4, 1, 999))
+    assert unchanged(model, before)

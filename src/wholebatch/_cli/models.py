@@ -50,7 +50,7 @@ def _refuse_to_connect(*_: object, **__: object) -> None:
 def build(spec: str) -> nn.Module:
     """With random weights, and no network."""
     source, _, title = (part.strip() for part in spec.partition(":"))
-    source = source.lower() if source.lower() in _LIBRARIES else source
+    source = source.lower() if source.lower() in _LIBRARIES else source.removesuffix(".py")
     sys.path.append(os.getcwd())
     with mock.patch.dict(os.environ, HF_HUB_OFFLINE="1"), mock.patch.object(socket, "getaddrinfo", _refuse_to_connect):
         try:
@@ -81,6 +81,14 @@ def _from_a_factory(found: Any, title: str) -> Any:
         found = getattr(
             found, part if hasattr(found, part) else _among(part, dir(found), "Name a function that returns the model")
         )
+    if isinstance(found, nn.Module):
+        return found
+    try:
+        inspect.signature(found).bind()
+    except TypeError:
+        raise BadValue(
+            f"{title} cannot be called with no arguments. Name a function that can, and returns the model"
+        ) from None
     return found()
 
 
@@ -97,6 +105,7 @@ def _timm(timm: Any, title: str) -> Any:
 
 def _transformers(transformers: Any, title: str) -> Any:
     """From a config.json or its folder, or with the defaults of a type such as `gpt2`."""
+    transformers.logging.set_verbosity_error()
     path, types = Path(title).expanduser(), transformers.CONFIG_MAPPING
     if path.exists():
         path = path / "config.json" if path.is_dir() else path
@@ -106,6 +115,10 @@ def _transformers(transformers: Any, title: str) -> Any:
             raise BadValue(f"cannot read {path}: {first_line(error)}. Pass a model's config.json") from None
         if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
             raise BadValue(f'{path} has no "model_type". Pass a model\'s config.json')
+        if settings.get("quantization_config"):
+            raise BadValue(
+                f"{path} is quantised, which cannot be planned. Remove quantization_config to plan it in full"
+            )
         config = types[_among(settings["model_type"], types.keys(), "A newer transformers may know it")].from_dict(
             settings
         )

@@ -26,10 +26,20 @@ class StepWindows:
         self._budget = None if memory is None and spill is None else options_for(nn.Module(), None, memory, spill)
         self._sync, self._group, self._skip = sync, group, skip if isinstance(skip, str) else tuple(skip)
         self._window: Window | None = None
+        self._is_converted = False
+
+    def _begin(self, model: nn.Module) -> None:
+        """A budget alone leaves the model as it is, unless that synchronises its BatchNorm."""
+        self._close(commit=False)
+        self._is_converted = False
+        synchronises = self._sync or self._group or any(isinstance(x, nn.SyncBatchNorm) for x in model.modules())
+        if self._budget is None or synchronises:
+            self._convert(model)
 
     def _convert(self, model: nn.Module) -> None:
-        self._close(commit=False)
-        convert(model, sync=self._sync, group=self._group, skip=self._skip)
+        if not self._is_converted:
+            convert(model, sync=self._sync, group=self._group, skip=self._skip)
+        self._is_converted = True
 
     def _pools(self, accumulates: bool) -> bool:
         """Under a budget a forward is a whole batch, unless the trainer accumulates. It then updates as stock's

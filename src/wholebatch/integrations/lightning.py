@@ -24,10 +24,16 @@ else:  # Lightning comes under two names, and each one's Trainer knows only its 
 __all__ = ["WholeBatchCallback"]
 
 
+def _accumulates(trainer: Any) -> bool:
+    """`StochasticWeightAveraging` says so only to take no step in the epoch that refreshes BatchNorm."""
+    return trainer.accumulate_grad_batches > 1 and not getattr(trainer.fit_loop, "_skip_backward", False)
+
+
 class WholeBatchCallback(StepWindows, Callback):
     """Runs each batch in a memory budget. If the trainer accumulates, BatchNorm updates once per optimizer step.
 
-    It converts the LightningModule. The budget holds in whatever process the strategy starts, and for validation too.
+    For the latter it converts the LightningModule. The budget holds in whatever process the strategy starts, and for
+    validation too.
 
     Args:
         memory: As for `exact`: "8GiB", a share, or "auto". Without this or `spill`, nothing is split.
@@ -63,10 +69,11 @@ class WholeBatchCallback(StepWindows, Callback):
             )
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._convert(pl_module)  # after configure_model and sync_batchnorm=True, which make or replace layers
+        self._begin(pl_module)  # after configure_model and sync_batchnorm=True, which make or replace layers
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
-        if self._pools(trainer.accumulate_grad_batches > 1):
+        if self._pools(_accumulates(trainer)):
+            self._convert(pl_module)
             self._open(Window(pl_module))
         self._begin_batch(trainer, pl_module)
 
@@ -84,7 +91,7 @@ class WholeBatchCallback(StepWindows, Callback):
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = on_train_epoch_end = _end_batch
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        if pl_module.automatic_optimization and self._pools(trainer.accumulate_grad_batches > 1):
+        if pl_module.automatic_optimization and self._pools(_accumulates(trainer)):
             self._close(commit=True)
             # LBFGS and SAM run the closure again, on the same batch, before their step ends.
             self._pause.enter_context(paused(pl_module))

@@ -21,7 +21,7 @@ __all__ = ["WholeBatchCallback"]
 class WholeBatchCallback(StepWindows, TrainerCallback):
     """Runs each batch in a memory budget. If the trainer accumulates, BatchNorm updates once per optimizer step.
 
-    It converts the model. It serves `Trainer` and its subclasses, such as sentence-transformers'.
+    For the latter it converts the model. It serves `Trainer` and its subclasses, such as sentence-transformers'.
 
     Args:
         memory: As for `exact`: "8GiB", a share, or "auto". Without this or `spill`, nothing is split.
@@ -36,7 +36,7 @@ class WholeBatchCallback(StepWindows, TrainerCallback):
     """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._convert(kwargs["model"])
+        self._begin(kwargs["model"])
         if self._budget is None:
             return
         if (training := _training()) is None:
@@ -49,6 +49,7 @@ class WholeBatchCallback(StepWindows, TrainerCallback):
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._pools(args.gradient_accumulation_steps > 1):
+            self._convert(kwargs["model"])
             self._open(Window(kwargs["model"], abandoned=_has_ended()))
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

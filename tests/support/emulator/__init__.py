@@ -136,6 +136,7 @@ def _cudnn_batch_norm_backward(x, dy, weight, mean, variance, saved, invstd, eps
 
 
 _cuda_only = {
+    "remainder": torch.remainder,  # its number arrives unwrapped, which the operator itself refuses
     "cudnn_batch_norm": _cudnn_batch_norm,
     "cudnn_batch_norm_backward": _cudnn_batch_norm_backward,
     "_fused_rms_norm_backward": decomposition_table.get(aten._fused_rms_norm_backward.default),

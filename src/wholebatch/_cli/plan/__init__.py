@@ -15,6 +15,11 @@ from wholebatch._errors import BadValue, WholebatchError, plain
 from wholebatch._tools.planning.cards import card_named
 from wholebatch._tools.planning.pretence import AsOnAGpu, Untouched
 
+_REMEDY = (
+    "Pass one sample's shape as --input. If the model needs more than one input, pass package.module:factory for a "
+    "module that takes one tensor and calls it"
+)
+
 
 def run(
     *, model: str, batch: int, input: Any, device: str, spill: str | None, json: bool, plot: str | None, **more: Any
@@ -39,12 +44,18 @@ def run(
             raise
         except Exception as error:
             cause = f"{model} fails on input of shape {shape}: {first_line(error).rstrip('.')}"
-            raise WholebatchError(f"{cause}. Pass one sample's shape as --input, without the batch") from None
+            raise WholebatchError(f"{cause}. {_REMEDY}") from None
     view = card if gpu else budgets
     size, place = "x".join(map(str, shape[1:])), gpu.name if gpu else device
     heading = plain(f"{model}: batch {batch}, input {size}, {precision} precision, on {place}")
     if json:
-        setup = {"model": model, "batch": batch, "input": shape[1:], "device": device, "spill": spill}
+        setup = {
+            "model": model,
+            "batch": batch,
+            "input": shape[1:],
+            "device": gpu.name if gpu else device,
+            "spill": spill,
+        }
         print(json_format.dumps({**setup, "precision": precision, **found}, indent=2))
     else:
         print(heading, end="\n\n")

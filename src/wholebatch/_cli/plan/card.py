@@ -1,5 +1,6 @@
 """Whether a step fits on a card, each way, and how long it would take."""
 
+import math
 from typing import Any
 
 from wholebatch._cli.plan.budgets import cuts_text
@@ -39,7 +40,7 @@ def _row(way: Way, fixed: int, room: int) -> dict[str, Any]:
     row |= {"projected_seconds": way.seconds, "note": way.note}
     if (found := way.outcome) is not None:
         cuts = cuts_text(found.microbatches, found.tiles, found.halo_ratio)
-        notes = [f"{found.flops_ratio:.2f}x the arithmetic", cuts if found.tiles > 1 else f"micro-batches of {cuts}"]
+        notes = [f"recomputes {found.flops_ratio - 1:.0%}", cuts if found.tiles > 1 else f"micro-batches of {cuts}"]
         notes += [f"{size_text(found.plan.waits)} off the card"] * (found.plan.waits > 0)
         row |= {
             "note": "; ".join(notes),
@@ -54,7 +55,7 @@ def show(found: dict[str, Any]) -> None:
     held, rows = found["held_bytes"], found["ways"]
     parts = ", ".join(f"{name} {size_text(nbytes)}" for name, nbytes in held.items())
     print(
-        f"{size_text(found['usable_bytes'])} is usable. Held throughout: {parts}.\n".replace(
+        f"{size_text(found['usable_bytes'])} is usable. Always on the card: {parts}.\n".replace(
             "optimizer", f"optimizer ({found['optimizer']})"
         )
     )
@@ -65,17 +66,21 @@ def show(found: dict[str, Any]) -> None:
         return [row["way"], size_text(row["total_bytes"]), "yes" if row["fits"] else "no", time, row["note"]]
 
     print_table([["", "memory in all", "fits", "projected time", ""], *map(cells, rows)], notes=True)
-    print(f"\n{_verdict(rows, sum(held.values()) >= found['usable_bytes'])}")
+    print(f"\n{_verdict(rows, held, found['usable_bytes'])}")
+    if (rows[-1]["projected_seconds"] or math.inf) < rows[0]["projected_seconds"]:
+        print("exact can be faster than stock because it fuses norms and activations, as torch.compile would.")
     print("Times are projected from the card's specifications, for forward and backward. Nothing was run.")
 
 
-def _verdict(rows: list[dict[str, Any]], is_full: bool) -> str:
+def _verdict(rows: list[dict[str, Any]], held: dict[str, int], usable: int) -> str:
     if rows[0]["fits"]:
         return "It fits as it is, and needs nothing."
     if rows[-1]["fits"]:
         return "It fits inside `with wholebatch.exact(model):`, with the whole batch's gradients."
-    if is_full:
-        return "It does not fit, since what is held throughout fills the card. Try --precision bf16, or LoRA."
+    if sum(held.values()) - held["batch"] >= usable:
+        return "It does not fit, since the model alone fills the card. Train fewer of its parameters, or in fewer bits."
+    if 2 * held["batch"] >= usable:
+        return "It does not fit with the batch on the card. Pass it to wholebatch.Exact on the CPU, or lower --batch."
     return (
         f"It does not fit: exact needs {size_text(rows[-1]['total_bytes'], up=True)}. Try a smaller --batch or --input."
     )
@@ -83,9 +88,15 @@ def _verdict(rows: list[dict[str, Any]], is_full: bool) -> str:
 
 def draw(axes: Any, found: dict[str, Any]) -> None:
     for row in (row for row in found["ways"] if row["projected_seconds"]):
-        axes.plot(row["total_bytes"] / 2**30, 1000 * row["projected_seconds"], "o", markersize=9, label=row["way"])
+        axes.plot(
+            row["total_bytes"] / 2**30,
+            1000 * row["projected_seconds"],
+            "o",
+            markersize=9,
+            label=row["way"] + ", with other gradients" * ("other gradients" in row["note"]),
+        )
     axes.axvline(found["usable_bytes"] / 2**30, color="#555555", linestyle="--", label="the card")
     axes.set(
         xlabel="memory in all, GiB", ylabel="projected time, ms", xlim=(0, None), ylim=(0, 1.1 * axes.get_ylim()[1])
     )
-    axes.legend()
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))

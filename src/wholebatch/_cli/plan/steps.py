@@ -13,7 +13,7 @@ from wholebatch._errors import BadValue
 from wholebatch._tools.planning.rehearsal import Step
 from wholebatch._torch.trees import tensors_of
 
-_IMAGE, _TOKENS = (3, 224, 224), 1024
+_IMAGE, _CLIP, _TOKENS = (3, 224, 224), (3, 16, 224, 224), 1024
 _DETECTED = 3, 800, 1344  # torchvision's largest, padded to a multiple of 32
 
 
@@ -34,6 +34,8 @@ def usual_shape(model: Any) -> tuple[int, ...]:
         return (min(getattr(model.config, "max_position_embeddings", _TOKENS), _TOKENS),)
     if is_a_detector(model):
         return (3, *model.transform.fixed_size) if model.transform.fixed_size else _DETECTED
+    if _is_from(model, "torchvision.models.video"):
+        return _CLIP
     size = getattr(getattr(model, "config", None), "image_size", None)
     return (
         (3, size, size) if isinstance(size, int) else tuple(getattr(model, "default_cfg", {}).get("input_size", _IMAGE))
@@ -48,6 +50,11 @@ def step_of(model: nn.Module, shape: tuple[int, ...], dtype: torch.dtype | None)
     if _takes_tokens(model):
         if len(shape) != 2:
             raise BadValue("this model takes tokens. Pass their number in a sample, as --input 2048")
+        most = getattr(getattr(model, "config", None), "max_position_embeddings", None)
+        if shape[1] > (most or shape[1]) and any(
+            isinstance(x, nn.Embedding) and x.num_embeddings == most for x in model.modules()
+        ):
+            raise BadValue(f"this model has only {most} positions, not {shape[1]}. Pass --input {most} or less")
         run, batch = _predicting, torch.ones(shape, dtype=torch.long, device=like.device)
 
     def forward(x: Tensor) -> list[Tensor]:

@@ -145,7 +145,9 @@ def _split_again(recorder: Recording, arguments: dict[str, Any], call: Any, owne
     given, scope = dict(arguments), owner() or recorder.scope
     for name, split in (splits or {"self": call.made[0].placement}).items():
         mark = mark_of(arguments[name])
-        if not (is_split(mark) and (mark.value.layout.batch, mark.scope.options) == (call.batch, scope.options)):
+        # One sequence draws at once, however its tokens are cut.
+        batch = is_split(mark) and (1 if mark.scope.grain == call.grain == 0 else mark.value.layout.batch)
+        if not (batch and (batch, mark.scope.options) == (call.batch, scope.options)):
             recorder.pending.read([arguments[name]])
             start = Start(("self", None), call.batch, split)
             given[name] = recorder.defer(known_operator(_CLONE), {"self": arguments[name]}, start, scope)

@@ -31,6 +31,7 @@ class Report:
     whole: list[Whole]
     tiles: int = 1
     halo_ratio: float = 0.0
+    _trained: bool = True
     _picture: Callable[[], Picture] | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
@@ -55,6 +56,7 @@ class Report:
             ("spilled", size_text(self.spilled_bytes) if self.spilled_bytes else "nothing"),
         ]
         halos = f"up to {self.tiles}, whose halos repeat {self.halo_ratio:.0%} of the unsplit step's arithmetic"
+        rows += [("gradients", "none: the last step was not a training step")] * (not self._trained)
         rows += [("tiles", halos)] * (self.tiles > 1)
         whole = [f"{size_text(x.bytes)} in {x.layer or 'the model'}, {x.line}: {x.why}" for x in self.whole]
         whole[_MOST_ROWS:] = [f"and {len(whole) - _MOST_ROWS} more"] * (len(whole) > _MOST_ROWS)
@@ -104,4 +106,4 @@ def explain(model: nn.Module) -> Report:
     layers = {id(parameter): name.rpartition(".")[0] for name, parameter in model.named_parameters()}
     budget = found.allowance.limit(summary.unsplit_bytes) if found and found.allowance.budget else None
     picture = partial(picture_of, summary, layers, budget)
-    return Report(*summary[:5], tiles, halos / max(summary.flops, 1), picture)
+    return Report(*summary[:5], tiles, halos / max(summary.flops, 1), summary.trained, picture)

@@ -12,7 +12,7 @@ from wholebatch._exact.plan.budget import size_text
 from wholebatch._exact.report.picture import FATES, Picture
 
 _COLOURS = dict(zip(FATES, ("#0072b2", "#e69f00", "#009e73", "#cc79a7"), strict=True))  # told apart by any eye
-_MOST_LABELS, _LONGEST = 40, 28
+_MOST_LABELS, _LONGEST = 64, 28
 
 
 def draw(picture: Picture) -> Any:

@@ -187,7 +187,9 @@ class Ledger:
         whole = [Whole(layer, line, nbytes, why) for (layer, line, why), nbytes in self.whole.items()]
         ratio = 1 + self.repeated_flops / self.flops if self.flops else 1.0
         whole.sort(key=lambda x: -x.bytes)
-        return Summary(self.peak, self.unsplit_peak, ratio, self.spilled, whole, self.flops, tuple(self.computations))
+        return Summary(
+            self.peak, self.unsplit_peak, ratio, self.spilled, whole, self.flops, tuple(self.computations), self.trains
+        )
 
     def _save(self, buffers: Iterable[Tensor]) -> None:
         """A refusal may come after the running statistics have been updated. It costs one copy for each dtype."""

@@ -30,3 +30,4 @@ class Summary(NamedTuple):
     whole: list[Whole]
     flops: int = 0  # of the unsplit step
     computations: tuple[Computation, ...] = ()
+    trained: bool = True

@@ -43,11 +43,14 @@ CARDS = [
     for name, gib, flops, float32, bandwidth in (
         ("RTX 2080 Ti", 11, 54, 13.4, 616),
         ("RTX 3060", 12, 25.5, 12.7, 360),
+        ("RTX 3060 Ti", 8, 32.4, 16.2, 448),
         ("RTX 3070", 8, 40.6, 20.3, 448),
         ("RTX 3080", 10, 59.5, 29.8, 760),
+        ("RTX 3080 Ti", 12, 68.2, 34.1, 912),
         ("RTX 3090", 24, 71, 35.6, 936),
         ("RTX 4060", 8, 30, 15.1, 272),
         ("RTX 4070", 12, 58, 29.1, 504),
+        ("RTX 4070 Ti", 12, 80, 40.1, 504),
         ("RTX 4080", 16, 97.5, 48.7, 717),
         ("RTX 4090", 24, 165, 82.6, 1008),
         ("RTX 5070", 12, 62, 30.9, 672),
@@ -83,6 +86,8 @@ def card_named(text: str) -> Card:
     model, gib = _words(text)
     if re.fullmatch(r"\s*\d+(\.\d+)?\s*", text) and float(text) < _MOST_GB:
         model, gib = "", float(text)
+    if gib and gib < 1:
+        raise BadValue(f"no card has as little memory as {text!r}. Pass a size such as 12GB.")
     if gib and not model:
         return card_named("4090")._replace(name=f"{gib:g} GB card as fast as an RTX 4090", gib=gib)
     alike = [card for card in CARDS if _words(card.name)[0] == model]

@@ -48,7 +48,7 @@ class Untouched(dispatch.Observer):
 
 def _unwritten(like: Tensor) -> Tensor:
     made = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="cpu")
-    return made if made.numel() >= _LARGE else made.zero_()
+    return made if made.numel() >= _LARGE and made.is_floating_point() else made.zero_()  # a loop may wait on a mask
 
 
 class AsOnAGpu(TorchFunctionMode):

@@ -93,6 +93,9 @@ class Ways:
         sizes = {
             n: int(_RESERVED * (plain.whole_bytes + each * batch / n)) for n in range(2, batch + 1) if not batch % n
         }
+        sizes = {
+            n: size - self._step.batch.nbytes * (n - 1) // n for n, size in sizes.items()
+        }  # it loads a part at a time
         if not sizes:
             return None
         parts = next((parts for parts, nbytes in sizes.items() if nbytes <= room), batch)
