@@ -19,6 +19,7 @@ from support.memory import metered
 from support.plans import squeezed
 from support.twins import FORMS, Kernels, agree, microbatches
 from wholebatch._exact.plan import timeline
+from wholebatch._exact.plan.budget import parse
 from wholebatch._exact.record import starts
 
 CPU = torch.device("cpu")
@@ -399,3 +400,40 @@ def test_dropout_on_one_sequence_is_the_same_in_its_checkpoint(reentrant):
         (h := h.sum()).backward()
     torch.testing.assert_close((x * x.grad).sum(), h)
     assert not wb.explain(model).whole
+
+
+@pytest.mark.parametrize("batch", [2, 3])
+def test_the_logits_of_a_few_sequences_are_cut_finer_than_a_sample(batch):
+    def step(model):
+        F.cross_entropy((model(ids) / 3).tanh().flatten(0, 1), ids.flatten()).backward()
+
+    ids = torch.randint(2000, (batch, 200))
+    assert not fits(1 / 10, nn.Sequential(nn.Embedding(2000, 16), repeated(dense, 6), nn.Linear(16, 2000)), step).whole
+
+
+def test_the_inner_loop_of_maml():
+    def step(model):
+        weights = dict(model.named_parameters())
+        for x in tasks[:2]:
+            total = torch.func.functional_call(model, weights, x).square().mean()
+            gradients = torch.autograd.grad(total, list(weights.values()), create_graph=True)
+            weights = {name: weights[name] - 0.1 * each for name, each in zip(weights, gradients, strict=True)}
+        torch.func.functional_call(model, weights, tasks[2]).square().mean().backward()
+
+    tasks = [randn(32, 64, 16).roll(shift, 1) for shift in range(3)]
+    fits(1 / 4, repeated(dense, 4), step)
+
+
+@pytest.mark.parametrize("shape", [(1, 2048, 16), (32, 64, 16)], ids=str)
+def test_the_least_budget_is_within_a_tenth_of_the_least_that_works(shape):
+    def step(memory):
+        with wb.exact(model, memory=int(memory)):
+            on(x)(model)
+
+    model, x = repeated(lambda: (*dense(), nn.LayerNorm(16)), 6).double(), randn(*shape)
+    with pytest.raises(wb.WholebatchError, match="cannot be met") as refusal:
+        step(2048)
+    least = parse(re.search(r'memory="(.*?)"', str(refusal.value))[1]).nbytes
+    with pytest.raises(wb.WholebatchError, match="cannot be met"):
+        step(least / 1.1)
+    step(least)

@@ -10,24 +10,25 @@ from torch import nn
 import wholebatch as wb
 from support.networks import Chain, Residual, images
 from support.twins import Kernels
+from wholebatch._cli.plan.steps import step_of
 from wholebatch._exact.lower.lowering import lowered
 from wholebatch._exact.plan import budgeted
 from wholebatch._kernels import fusers, native
-from wholebatch._tools.rehearsal import Rehearsal
+from wholebatch._tools.planning.rehearsal import Rehearsal
 
 
 @pytest.mark.parametrize("shape", [(64, 3, 224, 224), (32, 3, 160, 160)])
 def test_resnet50(shape, tmp_path):
     model = torchvision.models.resnet50()
     with Kernels() as kernels:
-        step = Rehearsal(model, shape)
+        step = Rehearsal(step_of(model, shape, None), None)
     assert not kernels.rows["convolution"]
     for divisor, most in ((0.9, 1.0), (2, 1.06), (4, 1.17), (8, 1.45)):
         outcome = step.within(int(step.unsplit_bytes / divisor))
         assert outcome.peak_bytes <= step.unsplit_bytes / divisor
         assert outcome.flops_ratio <= most
         assert not outcome.spilled_bytes
-    spilling = Rehearsal(model, shape, tmp_path).within(step.unsplit_bytes // 20)
+    spilling = Rehearsal(step_of(model, shape, None), tmp_path).within(step.unsplit_bytes // 20)
     # `microbatch` alone moves 87 million values a sample at 224².
     assert spilling.spilled_bytes <= 87e6 * 4 * shape[0] * (shape[2] / 224) ** 2 / 2
 

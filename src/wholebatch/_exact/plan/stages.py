@@ -54,7 +54,7 @@ class Stages:
     """With `recuts`, nodes of different batches (frames and videos, say) never share a sweep.
 
     Nodes from `later` on come after all the others. Each of the `cuts` begins a stage too, and then so does going
-    between a whole sample and its rows.
+    between whole samples and their rows.
     """
 
     def __init__(self, graph: Graph, *, recuts: bool, later: int | None = None, cuts: Collection[int] = ()) -> None:
@@ -77,7 +77,7 @@ class Stages:
             for value, source in sources:
                 maker, split = self.nodes[source], self.slots[value].split
                 differs = (maker.batch, maker.microbatch) != (node.batch, node.microbatch)
-                if split and differs and (recuts or (cuts and 1 in (maker.batch, node.batch))):
+                if split and differs and (recuts or cuts):
                     self.recut.add(value)
                     split = False
                 elif split and maker.backward == node.backward and stages[source] < cut <= stage:

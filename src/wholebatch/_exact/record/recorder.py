@@ -25,6 +25,7 @@ from wholebatch._exact.record import (
     crops,
     draws,
     extensions,
+    logits,
     losses,
     messages,
     recurrent,
@@ -46,6 +47,7 @@ _EXPANSIONS = (
     attention.EXPANSIONS
     | batchnorm.EXPANSIONS
     | draws.EXPANSIONS
+    | logits.EXPANSIONS
     | losses.EXPANSIONS
     | messages.EXPANSIONS
     | recurrent.EXPANSIONS
@@ -140,6 +142,12 @@ class Recorder(Recording):
             with self.pending.lock:
                 tiled = self.scope.grain == TILED and (marks or self.pending.deferring)
                 if tiled and (result := tiles.expand(self, operator, arguments)) is not NotImplemented:
+                    return result
+                if (
+                    self.scope.ledger.vocabulary
+                    and marks
+                    and (result := logits.by_tokens(self, operator, arguments)) is not NotImplemented
+                ):
                     return result
                 if not self.scope.grain and marks and operator.name in _SHIFTED:
                     crops.with_crops(self, operator, arguments)

@@ -112,6 +112,7 @@ class Ledger:
         self.whole: dict[tuple[str, str, str], int] = {}
         self.weights: set[int] = set()  # the parameters' numbers of elements
         self.samples = 0  # at its first layer
+        self.vocabulary = 0  # the width of logits that are cut finer than a sample
         self.is_tiled = False
         self.tiles_below = 0.0, 1  # the budget from which it would not be, and its samples
         self.computations: deque[Computation] = deque(maxlen=_MOST_COMPUTATIONS)
