@@ -11,6 +11,7 @@ from torch import nn
 
 import wholebatch as wb
 from exact.test_one_sample import CPU, held, randn
+from exact.test_tiles import Lambda
 from support.memory import metered
 from support.oracle import snapshot, unchanged
 from wholebatch._exact.run import spill
@@ -172,3 +173,15 @@ def test_a_host_that_cannot_hold_what_must_wait_is_refused():
     ):
         model(torch.randn(4, 1, 999))
     assert unchanged(model, before)
+
+
+def test_looking_for_the_first_layer_does_not_compute_its_weight():
+    """Spectral norm would iterate once more."""
+    stock = nn.Sequential(
+        Lambda(torch.Tensor.double), nn.utils.parametrizations.spectral_norm(nn.Conv2d(2, 8, 3)), nn.Conv2d(8, 1, 3)
+    ).double()
+    ours, x = copy.deepcopy(stock), torch.randn(1, 2, 256, 32)
+    stock(x)
+    with wb.exact(ours, memory=0.5):
+        ours(x).square().mean().backward()
+    torch.testing.assert_close(list(ours.buffers()), list(stock.buffers()), rtol=1e-12, atol=1e-12)

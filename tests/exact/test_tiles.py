@@ -16,7 +16,7 @@ from support.plans import squeezed
 from wholebatch._exact.graph.calls import TILED
 from wholebatch._exact.lower.program import Run
 from wholebatch._exact.plan import budgeted
-from wholebatch._exact.record import starts
+from wholebatch._exact.record import images, starts
 from wholebatch._exact.run.instructions import Loop
 
 SEEDS = int(os.environ.get("WHOLEBATCH_TILE_SEEDS", "12"))
@@ -197,7 +197,7 @@ def tiled(seed, rows=None):
         return finish(candidate, room)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(starts, "needs_tiles", lambda scope, x, *_: x.dim() > 2))
+        stack.enter_context(mock.patch.object(images, "needs_tiles", lambda scope, x, *_: x.dim() > 2))
         stack.enter_context(mock.patch.object(starts, "SMALL", 0))
         stack.enter_context(mock.patch.dict("wholebatch._exact.run.instructions._HANDLERS", {Run: noting}))
         stack.enter_context(squeezed(seed) if rows is None else mock.patch.object(budgeted._Candidate, "plan", plan))

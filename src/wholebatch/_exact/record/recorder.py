@@ -25,6 +25,7 @@ from wholebatch._exact.record import (
     crops,
     draws,
     extensions,
+    images,
     logits,
     losses,
     messages,
@@ -140,24 +141,25 @@ class Recorder(Recording):
             if (device := kwargs.get("device")) is not None and device.index is None and device.type != "cpu":
                 arguments["device"] = dispatch.under(None, _with_index, device)
             with self.pending.lock:
-                tiled = self.scope.grain == TILED and (marks or self.pending.deferring)
-                if tiled and (result := tiles.expand(self, operator, arguments)) is not NotImplemented:
-                    return result
-                if (
-                    self.scope.ledger.vocabulary
-                    and marks
-                    and (result := logits.by_tokens(self, operator, arguments)) is not NotImplemented
-                ):
-                    return result
-                if not self.scope.grain and marks and operator.name in _SHIFTED:
-                    crops.with_crops(self, operator, arguments)
-                marks = marks_of(tensors_in(arguments.values())) if marks and self.scope.grain <= 0 else marks
+                if self.scope.grain <= 0 or self.scope.ledger.vocabulary:
+                    if (result := self._within_a_sample(operator, arguments, bool(marks))) is not NotImplemented:
+                        return result
+                    marks = marks and marks_of(tensors_in(arguments.values()))
                 if expand and (result := expand(self, operator, arguments)) is not NotImplemented:
                     return result
                 start = None if any(map(is_split, marks)) else self._start(operator, arguments, in_backward)
                 if marks or start or operator.communicates:
                     return self.call(operator, arguments, start)
         return self.run_now(operator, args, kwargs, tensors)
+
+    def _within_a_sample(self, operator: Operator, arguments: dict[str, Any], is_marked: bool) -> Any:
+        """For a step that is cut finer than its samples. May change `arguments`, or make the call and return its
+        results."""
+        if self.scope.grain == TILED:
+            return tiles.expand(self, operator, arguments) if is_marked or self.pending.deferring else NotImplemented
+        if self.scope.grain:
+            return logits.by_tokens(self, operator, arguments) if is_marked else NotImplemented
+        return crops.with_crops(self, operator, arguments) if operator.name in _SHIFTED else NotImplemented
 
     def _join_forward(self, tensors: list[Tensor], kwargs: dict[str, Any]) -> None:
         ledger = self.scope.ledger
@@ -233,17 +235,13 @@ class Recorder(Recording):
         if operator.name == "_to_copy" and not (in_backward or scope.unsplit):
             x = arguments["self"]
             if self._is_a_large_image(x, arguments.get("dtype") or x.dtype):
-                return starts.at_image("self", x.shape, scope) or starts.by_tiles("self", x)
+                return images.at_image("self", x.shape, scope) or images.by_tiles("self", x)
             if self._moving and x.dim():
                 scope.note_batch(len(x))
                 return Start(("self", None), len(x))
         if (key := starts.LAYERS.get(operator.name)) is not None:
             return self.start_at_layer(key, arguments[key])
-        start = (
-            operator.rule
-            and scope.grain == TILED
-            and starts.at_growth_of_tiles(operator, arguments, scope, in_backward)
-        )
+        start = operator.rule and scope.grain == TILED and images.at_growth(operator, arguments, scope, in_backward)
         start = start or (operator.rule and starts.at_growth(operator, arguments, scope.batches, in_backward))
         if not start or not self.is_open() or not starts.is_allowed(arguments.get("device") or torch.device("cpu")):
             return None
@@ -259,5 +257,5 @@ class Recorder(Recording):
         if scope.ledger.is_tiled:
             return not scope.is_minor(16 * x.nbytes) and (self._moving or scope.is_in_forward())
         first = not scope.ledger.samples and not (self.pending.deferring and not self._moving)
-        layer = first and (self._moving or scope.is_in_forward()) and starts.first_convolution(scope.members(), x)
+        layer = first and (self._moving or scope.is_in_forward()) and images.first_convolution(scope.members(), x)
         return bool(layer) and self.consider_tiles(x, layer or None, dtype)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from wholebatch._exact import rules
 from wholebatch._exact.graph.calls import TILED
-from wholebatch._exact.record import deferral, extensions, starts, whole
+from wholebatch._exact.record import deferral, extensions, images, starts, whole
 from wholebatch._exact.record.hooks import Hooks
 from wholebatch._exact.record.pending import Pending
 from wholebatch._exact.record.scope import Scope, running_module
@@ -87,7 +87,7 @@ class Recording(dispatch.Mode):
         if scope.options.budget is not None:
             scope.grain = TILED if ledger.is_tiled else int(ledger.samples > 1)
         if scope.grain == TILED and not scope.unsplit:
-            tiled = None if axis else starts.by_tiles(key, x)
+            tiled = None if axis else images.by_tiles(key, x)
             if tiled or scope.is_minor(x.nbytes) or (x.dim() > 2 and not axis):  # it has few rows
                 return tiled
             start = start._replace(batch=1)
@@ -102,7 +102,7 @@ class Recording(dispatch.Mode):
     def consider_tiles(self, x: Tensor, layer: nn.Module | None, dtype: torch.dtype) -> bool:
         """At the step's first layer, or for one sample at any. Returns whether the step is tiled."""
         scope, ledger = self.scope, self.scope.ledger
-        if not ledger.is_tiled and ledger.samples <= 1 and starts.needs_tiles(scope, x, layer, dtype):
+        if not ledger.is_tiled and ledger.samples <= 1 and images.needs_tiles(scope, x, layer, dtype):
             ledger.is_tiled, ledger.samples, scope.grain = True, 1, TILED
             scope.images, scope.largest_image, scope.pinned = {}, 0, 0
         if ledger.is_tiled:

@@ -84,6 +84,11 @@ def is_split(mark: Any) -> bool:
     return type(mark) is Buffer and mark.value is not None and mark.value.layout.batch > 0
 
 
+def batch_of(x: Any) -> int:
+    """The samples that it is split into, or 0."""
+    return mark.value.layout.batch if isinstance(x, Tensor) and is_split(mark := mark_of(x)) else 0
+
+
 def tensors_in(items: Any) -> list[Tensor]:
     found = []
     for item in items:

@@ -18,7 +18,7 @@ from wholebatch._exact.plan import budgeted
 from wholebatch._exact.plan.budget import Budget
 from wholebatch._exact.plan.forecast import with_future
 from wholebatch._exact.plan.plans import Plan, Shortfall
-from wholebatch._exact.record import starts
+from wholebatch._exact.record import images
 from wholebatch._exact.record.pending import Pending
 from wholebatch._exact.record.recorder import current
 from wholebatch._exact.record.standins import Buffer, is_split, mark_of
@@ -145,8 +145,8 @@ class Rehearsal:
     def gets_tiles(self, nbytes: int) -> bool:
         """Whether a run under that budget would."""
         x, self._ledger.allowance.budget = self._step.batch, Budget(nbytes)
-        layer = starts.first_convolution(self._step.model.modules(), x) if x.dim() > 2 else None
-        return layer is not None and starts.needs_tiles(self._scope, x, layer, self._step.dtype or x.dtype)
+        layer = images.first_convolution(self._step.model.modules(), x) if x.dim() > 2 else None
+        return layer is not None and images.needs_tiles(self._scope, x, layer, self._step.dtype or x.dtype)
 
     def least_bytes(self) -> int:
         graph, ledger = self.graph, self._ledger
