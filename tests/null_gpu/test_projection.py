@@ -10,6 +10,7 @@ from nullgpu.device import preloaded
 from nullgpu.measure import measured
 from nullgpu.prices import Kernel
 from nullgpu.training import Training
+from wholebatch._tools.planning import cards
 
 pytestmark = pytest.mark.null_gpu
 
@@ -96,7 +97,7 @@ def test_a_step_that_is_not_steady_is_refused():
 )
 def test_the_two_clocks(events, host_ms, step_ms):
     """Each event is the host's time and its kernel's, in made-up milliseconds. A wait has no kernel."""
-    per_ms = clock.CARDS["4090"].bandwidth * clock.OF_PEAK_BANDWIDTH / 1e3
+    per_ms = clock.CARDS["4090"].bandwidth * cards.OF_PEAK_BANDWIDTH / 1e3
     counter = Clock()
     counter.launches = [ms and [Kernel("made up", moved=ms * per_ms)] for _, ms in events]
     counter.timings = [(host_ms / 1e3, [moment / 1e3 for moment, _ in events])]
