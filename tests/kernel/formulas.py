@@ -155,6 +155,8 @@ def random_formula(seed, shape, planar):
         known = {key: None for key in ("weight", "bias") if choices.random() < 0.3}
         if name == "div" or (name in BINARY and choices.random() < 0.6):  # these divisors are far from zero
             known["other"] = choices.choice(others)(choices.choice(DTYPES))
+        if name == "cube":  # of a product, it would overflow in float16
+            known["self"] = builder.activation(dtype)
         tensors.append(builder.apply(name, dtype, tensor, **known))
     for _ in range(choices.randint(0, 3)):
         builder.sum_moments(tensor()) if choices.random() < 0.5 else builder.sum_gradients(tensor(), tensor())
