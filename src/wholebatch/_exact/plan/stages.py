@@ -58,7 +58,7 @@ class Stages:
     """
 
     def __init__(self, graph: Graph, *, recuts: bool, later: int | None = None, cuts: Collection[int] = ()) -> None:
-        self.nodes, self.slots = graph.nodes, graph.slots
+        self.nodes, self.slots, self._is_tiled = graph.nodes, graph.slots, graph.is_tiled
         self.maker = {value: index for index, node in enumerate(self.nodes) for value in node.outputs}
         self.splits = [tuple(value for value in node.inputs if self.slots[value].split) for node in self.nodes]
         self.recut: set[int] = set()  # split values that a sweep is run for: a cut follows, or other micro-batches
@@ -77,7 +77,8 @@ class Stages:
             for value, source in sources:
                 maker, split = self.nodes[source], self.slots[value].split
                 differs = (maker.batch, maker.microbatch) != (node.batch, node.microbatch)
-                if split and differs and (recuts or cuts):
+                # Tiles at two resolutions have different numbers of rows, and still share a sweep.
+                if split and differs and (recuts or (cuts and (not self._is_tiled or 1 in (maker.batch, node.batch)))):
                     self.recut.add(value)
                     split = False
                 elif split and maker.backward == node.backward and stages[source] < cut <= stage:
