@@ -85,11 +85,9 @@ def _whole(recorder: Recording, x: Tensor) -> Tensor:
 def _gradients(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> Any:
     """Each is computed by its own rows. A transposed convolution's weight goes by its input's, unlike its bias."""
     wanted, results = arguments["output_mask"], [None] * 3
-    if not any(is_split(mark_of(arguments[key])) for key in ("grad_output", "input")):
+    start = None
+    if not any(is_split(mark_of(arguments[key])) for key in ("grad_output", "input")) and recorder.is_the_models():
         start = images.at_image("grad_output", arguments["grad_output"].shape, recorder.scope)
-        start = start if recorder.is_the_models() else None
-    else:
-        start = None
     for part in [(1,), (2,), (0,)] if arguments["transposed"] else [(1, 2), (0,)]:
         if any(mask := [is_wanted and index in part for index, is_wanted in enumerate(wanted)]):
             found = recorder.call(operator, arguments | {"output_mask": mask}, start)

@@ -145,9 +145,9 @@ Rule = Callable[[Step], "Placement | list[Placement]"]
 RULES: dict[str, Rule] = {}
 
 
-def rule(names: str) -> Callable[[Rule], Rule]:
+def rule(names: str, table: dict[str, Rule] = RULES) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names.split(), function))
+        table.update(dict.fromkeys(names.split(), function))
         return function
 
     return register

@@ -8,6 +8,7 @@ from
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,18 +17,12 @@ from torch import Tensor
 from wholebatch._exact.graph.calls import TILE, Position, Reach, Span, Summed
 from wholebatch._exact.graph.layout import Split
 from wholebatch._exact.rules.step import Mixes, Rule, Step
+from wholebatch._exact.rules.step import rule as any_rule
 
 FEWEST_ROWS = 8  # in a result that is worth cutting, if its input is whole
 
 RULES: dict[str, Rule] = {}
-
-
-def rule(names: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names.split(), function))
-        return function
-
-    return register
+rule = partial(any_rule, table=RULES)
 
 
 class Tile(NamedTuple):
