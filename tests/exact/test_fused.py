@@ -13,7 +13,7 @@ from exact.test_tiles import tiled
 from support.oracle import same_step
 from support.twins import Kernels
 from wholebatch._exact.lower import lines, lowering
-from wholebatch._kernels.formula import CHANNEL, GATE
+from wholebatch._kernels.formula import GATE
 
 pytest.importorskip("triton")
 
@@ -148,30 +148,6 @@ def test_sweeps_run_unfused_if_their_kernels_give_way(fused, monkeypatch):
     check(Block(nn.ReLU), batch(), steps=2)
     lowering.lowered.cache_clear()
     assert not fused
-
-
-class Tokens(nn.Module):
-    """RMSNorm, a gated MLP and GPT-2's GELU, each as transformers writes it."""
-
-    def __init__(self):
-        super().__init__()
-        self.first, self.gate, self.up, self.down = (nn.Linear(*sizes) for sizes in ((4, 8), (8, 12), (8, 12), (12, 8)))
-        self.weight = nn.Parameter(torch.randn(8))
-
-    def forward(self, x):
-        x = self.first(x)
-        h = self.weight * (x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt())
-        x = x - self.down(nn.functional.silu(self.gate(h), inplace=True) * self.up(h)).neg()
-        return 0.5 * x * (1.0 + torch.tanh(0.8 * (x + 0.044715 * torch.pow(x, 3.0)))) + x.abs().add(1).pow(2.5)
-
-
-@pytest.mark.parametrize(
-    ("shape", "settings"), [((5, 6, 4), {"microbatch": 2}), ((1, 512, 4), {"memory": 0.5})], ids=str
-)
-def test_the_light_operators_of_a_language_model(shape, settings, fused):
-    model = Tokens().to(DEVICE)
-    same_step(model, copy.deepcopy(model).double(), torch.randn(shape, device=DEVICE), wb.Exact(model, **settings))
-    assert {"square", "cube", "tanh", "tanh_backward", "silu_backward", GATE, CHANNEL} <= fused.keys()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)

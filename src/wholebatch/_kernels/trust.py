@@ -34,7 +34,11 @@ class _Differs(Exception):
 
 
 def trusted(
-    key: Hashable, device: torch.device, build: Callable[[], _Built], mismatches: Callable[[_Built], Tensor]
+    key: Hashable,
+    device: torch.device,
+    build: Callable[[], _Built],
+    mismatches: Callable[[_Built], Tensor],
+    warns: bool = True,
 ) -> _Built | None:
     """What `build` makes, once `mismatches` has counted none in its results. None if it has given way."""
     global refusals
@@ -44,7 +48,7 @@ def trusted(
                 if unusable or _is_capturing(device):  # a capture forbids reading the count back
                     refusals += not unusable
                     return None
-                _decide(key, device, build, mismatches)
+                _decide(key, device, build, mismatches, warns)
     found: _Built | None = _verdicts[key, device]
     return found
 
@@ -72,7 +76,9 @@ def _is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def _decide(key: Hashable, device: torch.device, build: Callable[[], Any], mismatches: Callable[[Any], Tensor]) -> None:
+def _decide(
+    key: Hashable, device: torch.device, build: Callable[[], Any], mismatches: Callable[[Any], Tensor], warns: bool
+) -> None:
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
     def attempt() -> Any:
@@ -91,7 +97,8 @@ def _decide(key: Hashable, device: torch.device, build: Callable[[], Any], misma
         raise
     except Exception as error:
         _verdicts[key, device] = None
-        give_way(error)
+        if warns:
+            give_way(error)
 
 
 @contextlib.contextmanager

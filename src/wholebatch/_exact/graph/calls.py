@@ -103,6 +103,7 @@ class Cost(NamedTuple):
     parts: int = 0  # and this too unless the batch is whole: its part of each sum
     alone: int = 0  # and this too for a micro-batch of 1, which may take another kernel
     spare: int = 0  # room to leave for a library that chooses its own workspace, in proportion to the micro-batch
+    scratch: int = 0  # held throughout its sweep: the parts of a row kernel's sums
     tiled: tuple[int, int] | None = None  # in a tile, what takes the place of `workspace` and `fixed`
 
 

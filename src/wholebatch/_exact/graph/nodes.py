@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from wholebatch._exact.graph.calls import TILED, Call, Cost
 from wholebatch._exact.graph.layout import Layout
@@ -31,6 +31,8 @@ class Node(NamedTuple):
     made: tuple[int | None, ...] = ()  # and for each thing that it makes. None if nobody wants it
     tiled: bool = False  # its samples are rows
     halos: tuple[tuple[int, float, float], ...] = ()  # for an input, the shares of it that are read on either side
+    kernel: Any = None  # in place of a `call`, if it stands for several that treat rows alone
+    covers: tuple[int, ...] = ()  # the nodes whose work it has taken over
 
 
 class Slot(NamedTuple):

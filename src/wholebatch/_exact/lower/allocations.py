@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from wholebatch._exact.graph.layout import Region
-from wholebatch._exact.lower.program import At, Code, Crop, Draw, Fused, Join, Load, Program, Result, Run
+from wholebatch._exact.lower.program import At, Code, Crop, Draw, Fused, Join, Load, Program, Result, Rows, Run
 from wholebatch._exact.plan.addresses import Event
 
 
@@ -93,7 +93,7 @@ class _Rehearsal:
                     stores[slot].append((*own, held[slot]))
                 for slot in frees:
                     held.pop(slot, None)
-        fused = [result for kernel in code.kernels for results in kernel.totals for result in results]
+        fused = [result for kernel in code.kernels for total in kernel.totals for result in total.results]
         self._wholes.update({x.slot: self._like(x) for x in fused if x.slot is not None})
         for i, x in enumerate(results):
             if x.slot is not None:
@@ -125,7 +125,7 @@ class _Rehearsal:
                 self._wholes[-1 - line.slot] = (
                     held[line.slot] if line.takes else self._new(line.layout.nbytes, line.layout.device)
                 )
-        elif type(line) in (Fused, Draw):
+        elif type(line) in (Fused, Rows, Draw):
             held.update({result.slot: self._like(result) for result in line.results})
             if type(line) is Draw:
                 self._run(line.each, dict(held), sums, 1 / line.each.call.batch)
@@ -149,10 +149,13 @@ class _Rehearsal:
         layouts = {x.result: x.layout for x in call.made}
         if run.results and run.sums:  # backward runs a kernel for each gradient
             self._new(sum(late), device)
-        parts = [(number, layouts[which], self._new(layouts[which].nbytes, device)) for number, which in run.sums]
+        sizes = {which: 0 if run.adds else layouts[which].nbytes for _, which in run.sums}
+        parts = [(number, layouts[which], self._new(sizes[which], device)) for number, which in run.sums]
         self._new(sum(late), device)
         passing.clear()
         for number, layout, part in parts:
             if number not in sums:
-                sums[number] = self._new(2 * layout.nbytes, device) if layout.view.dtype.itemsize == 2 else part
+                sums[number] = (
+                    self._new(4 * layout.numel, device) if run.adds or layout.view.dtype.itemsize == 2 else part
+                )
         held.update({slot: token for slot, token in made.items() if slot is not None})

@@ -39,14 +39,12 @@ class Group(NamedTuple):
 class Fuser:
     def __init__(self, graph: Graph) -> None:
         self._nodes = graph.nodes
-        calls = (node.call for node in graph.nodes if node.call and node.call.name.startswith("batch_norm"))
-        self._by_tokens = not graph.is_tiled and not any(len(call.reads[0].view.shape) == 3 for call in calls)
         self._lights: dict[Call | None, Light | None] = {None: None}
 
     def _light(self, index: int) -> Any:
         call = self._nodes[index].call
         if call is not None and call not in self._lights:
-            light, backend = light_of(call, self._by_tokens), fusers.on(call.made[0].layout.device)
+            light, backend = light_of(call), fusers.on(call.made[0].layout.device)
             self._lights[call] = light if light and backend and light.name in backend.names else None
         return self._lights[call]
 

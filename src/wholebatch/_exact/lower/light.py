@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 from wholebatch._exact.graph.calls import POWERS, Call, Read
-from wholebatch._exact.graph.layout import Layout, Sizes, Split, View
+from wholebatch._exact.graph.layout import Sizes, Split, View
 from wholebatch._exact.lower.operands import is_part
 from wholebatch._kernels import formula
 from wholebatch._kernels.formula import ACTIVATION, CHANNEL, GATE, MOMENTS, NUMBER
@@ -56,8 +54,7 @@ def is_planar(view: View) -> bool | None:
     return None
 
 
-def light_of(call: Call, by_tokens: bool) -> Light | None:
-    """`by_tokens`, an (N, T, C) tensor is N·T samples of C channels, and not N of T."""
+def light_of(call: Call) -> Light | None:
     name = "cast" if call.name in _CASTS else call.name.removeprefix("batch_norm_")
     if call.arguments.get("approximate") == "tanh":
         name = name.replace("gelu", "gelu_tanh")
@@ -73,23 +70,6 @@ def light_of(call: Call, by_tokens: bool) -> Light | None:
         return None
     x, made = call.reads[reads.get("x", 0)], call.made[0]
     view, split = (x.view, x.split) if name in formula.SUMS else (made.layout.view, made.placement)
-    kind_of: Callable[..., str | None] = _kind
-    written = call.reads[made.read or 0]
-    seen, cut = (view, split) if made.read is None else (written.view, written.split)
-    if (
-        by_tokens
-        and len(seen.shape) in (2, 3)
-        and not call.name.startswith("batch_norm")
-        and _is_reshaped(seen, made.layout)
-    ):
-        if type(cut) is not Split or (cut.axis == len(seen.shape) - 1 and call.batch > 1):
-            return None
-        rows, width = math.prod(seen.shape[:-1]), seen.shape[-1]
-        view, split, kind_of = (
-            View((rows, width), (width, 1), 0, view.dtype),
-            Split(0),
-            partial(_kind_by_tokens, seen.shape),
-        )
     planar = is_planar(view) if len(view.shape) > 1 and view.dtype in DTYPES else None
     if (
         planar is None
@@ -102,7 +82,7 @@ def light_of(call: Call, by_tokens: bool) -> Light | None:
         key = word.strip("[]")
         if key in reads:
             read = call.reads[reads[key]]
-            kind = kind_of(key, read, shape, planar, split.axis) if read.device == made.layout.device else None
+            kind = _kind(key, read, shape, planar, split.axis) if read.device == made.layout.device else None
             if kind is None or (key == "x" and kind != ACTIVATION):
                 return None
             inputs.append(Input(kind, reads[key]))
@@ -138,33 +118,3 @@ def _kind(key: str, read: Read, shape: Sizes, planar: bool, axis: int) -> str | 
         return None if axis and not is_part(read) else ACTIVATION if order is planar else REORDERED  # rows leave gaps
     positions = list(zip(view.shape, view.strides, strict=True))[max(len(view.shape) - len(shape) + 2, 0) :]
     return GATE if not read.written and all(size == 1 or not stride for size, stride in positions) else None
-
-
-def _is_contiguous(shape: Sizes, strides: Sizes) -> bool:
-    return all(
-        size == 1 or stride == math.prod(shape[i + 1 :])
-        for i, (size, stride) in enumerate(zip(shape, strides, strict=True))
-    )
-
-
-def _is_reshaped(view: View, layout: Layout | None) -> bool:
-    """Whether it has all of that memory in order, as a linear layer's result has when it gets its sequences back."""
-    whole = layout is None or (not view.offset and math.prod(view.shape) == layout.numel)
-    return whole and _is_contiguous(view.shape, view.strides)
-
-
-def _kind_by_tokens(shape: Sizes, key: str, read: Read, *_: Any) -> str | None:
-    view = read.view
-    if view.negative or view.dtype not in DTYPES or (read.layout and view.dtype is not read.layout.view.dtype):
-        return None
-    if view.shape == shape[-1:] and view.strides == (1,) and read.split is None and not is_part(read):
-        return CHANNEL
-    # A tensor that is whole is sliced for each micro-batch, which must leave no gaps.
-    axis, outer = read.split or (0, 0)
-    if view.shape[:-1] != shape[:-1] or not (is_part(read) or (outer == 1 and math.prod(shape[:axis]) == 1)):
-        return None
-    if view.shape == shape and _is_reshaped(view, read.layout):
-        return ACTIVATION
-    is_a_column = (view.shape[-1] == 1 or not view.strides[-1]) and not read.written
-    column = view._replace(shape=view.shape[:-1], strides=view.strides[:-1])
-    return GATE if is_a_column and _is_reshaped(column, read.layout) else None

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from wholebatch._exact.graph.calls import TILE, PerSample, Position, Summed
+from wholebatch._exact.graph.calls import JOIN, TILE, PerSample, Position, Summed
 from wholebatch._exact.graph.layout import Layout, Region, View
-from wholebatch._exact.graph.nodes import Graph
+from wholebatch._exact.graph.nodes import Graph, Node
 from wholebatch._exact.lower import program as ir
 from wholebatch._exact.lower.fusion import Group
 from wholebatch._exact.lower.operands import call_of, is_part, made_view, read_view, whole
+from wholebatch._exact.lower.rows.graph import RowKernel
 from wholebatch._exact.plan.plans import Sweep
+from wholebatch._kernels import products
 from wholebatch._torch import dispatch
 
 
@@ -24,15 +26,20 @@ class Lines:
         ] = {}  # the number of each, by its node and its place in the call's `made`
         self._views: dict[int, View | None] = {}  # in which the micro-batch holds each value, if that is known
         self._own: set[int] = set()  # those that it made, and has given to nothing else
+        self._row_kernels: dict[int, int] = {}  # which of the sweep's kernels each such node has
 
     def lower(self, items: list[int | Group]) -> ir.Code:
         sweep, groups = self._sweep, [item for item in items if type(item) is Group]
         totals = [total for item in items if type(item) is int and (total := self._total(item))]
+        by_rows = [i for i in sweep.nodes if self._nodes[i].kernel is not None]
+        self._row_kernels = {index: len(groups) + place for place, index in enumerate(by_rows)}
         bodies = self._bodies(items, groups)
-        ran = [i for i in sweep.nodes if self._nodes[i].call is not None and i not in self._casts.values()]
+        ran = [i for i in sweep.nodes if self._nodes[i].role != JOIN and i not in self._casts.values()]
         ran += [self._casts[number] for number in sweep.sums if number in self._casts]
         wholes = tuple(x for index in ran for x in self._nodes[index].outputs if not self._is_held(x))
-        return ir.Code(sweep, bodies, tuple(map(self._kernel, groups)), tuple(totals), tuple(ran), wholes)
+        ran += [other for index in ran for other in self._nodes[index].covers]
+        kernels = *map(self._kernel, groups), *map(self._row_kernel, by_rows)
+        return ir.Code(sweep, bodies, kernels, tuple(totals), tuple(dict.fromkeys(ran)), wholes)
 
     def regions(self, index: int) -> tuple[Region | None, ...]:
         """Those that a node computes, or only the largest if all nodes take the same."""
@@ -52,8 +59,8 @@ class Lines:
     def _members(self, item: int | Group) -> tuple[int, ...]:
         return item.nodes if isinstance(item, Group) else (item,)
 
-    def _result(self, index: int, which: int, samples: int) -> ir.Result:
-        node = self._nodes[index]
+    def _result(self, index: int | Node, which: int, samples: int) -> ir.Result:
+        node = self._nodes[index] if isinstance(index, int) else index
         made, slot = call_of(node).made[which], node.made[which]
         if slot in self._casts:
             return self._result(self._casts[slot], 0, 0)
@@ -72,9 +79,22 @@ class Lines:
         return ir.Total(node.call, tuple(hows[i] for i in due), results) if due else None
 
     def _kernel(self, group: Group) -> ir.Kernel:
-        summing = [index for index in group.nodes if call_of(self._nodes[index]).sums]
-        totals = tuple(tuple(self._result(i, n, 0) for n in range(len(self._nodes[i].made))) for i in summing)
-        return ir.Kernel(group.nodes, group.compiled, group.constants, totals)
+        summing = [node for node in map(self._nodes.__getitem__, group.nodes) if call_of(node).sums]
+        totals = tuple(self._taken(node, range(len(node.made))) for node in summing)
+        return ir.Kernel(group.compiled, group.constants, totals)
+
+    def _row_kernel(self, index: int) -> ir.Kernel:
+        rows: RowKernel = self._nodes[index].kernel
+        constants: Any = tuple(given.operand for given in rows.constants)
+        return ir.Kernel(rows.kernel, constants, tuple(self._taken(*total) for total in rows.totals))
+
+    def _taken(self, node: Node, sums: Sequence[int]) -> ir.Total:
+        """By a kernel. One that is run again for its other results has no place for these."""
+        results = [self._result(node, which, 0) for which in sums]
+        due = (
+            x if node.made[i] in self._sweep.sums else x._replace(slot=None) for i, x in zip(sums, results, strict=True)
+        )
+        return ir.Total(call_of(node), ("add",) * len(results), tuple(due))
 
     def _body(self, items: list[int | Group], groups: list[Group], samples: int) -> tuple[ir.Line, ...]:
         sweep, lines = self._sweep, []
@@ -82,7 +102,7 @@ class Lines:
         last = {x: at for at, nodes in enumerate(members) for node in nodes for x in node.inputs + node.outputs}
         kept, self._views, self._own = sweep.stores | sweep.spills, {}, set()
         for at, (item, nodes) in enumerate(zip(items, members, strict=True)):
-            made = [x for node in nodes for x in node.outputs if self._is_held(x) and node.call is not None]
+            made = [x for node in nodes for x in node.outputs if self._is_held(x) and node.role != JOIN]
             for node in nodes if sweep.batch else ():
                 for slot in node.inputs:
                     if self._is_held(slot) and slot not in self._views and slot not in made:
@@ -91,7 +111,9 @@ class Lines:
             instruction: ir.Instruction
             if isinstance(item, Group):
                 instruction = self._fused(item, groups.index(item), samples)
-            elif nodes[0].call is None:
+            elif nodes[0].kernel is not None:
+                instruction = self._rows(item, self._samples(item, samples))
+            elif nodes[0].role == JOIN:
                 slot = nodes[0].inputs[0]
                 takes = samples == sweep.batch and slot in self._own and slot in done
                 instruction = ir.Join(slot, slot, self._layouts[slot], takes)
@@ -133,6 +155,16 @@ class Lines:
         shape, first = list(group.shape), group.nodes[0]
         shape[group.axis] = shape[group.axis] // self._nodes[first].batch * own[first]
         return ir.Fused(kernel, tuple(shape), operands, results)
+
+    def _rows(self, index: int, samples: int) -> ir.Rows:
+        rows: RowKernel = self._nodes[index].kernel
+        results = tuple(self._result(node, which, samples) for node, which, _ in rows.stored)
+        self._views.update({result.slot: result.view for result in results if result.slot is not None})
+        walks = [access.walk(samples) for access in rows.accesses]
+        operands: Any = tuple(given.operand for given in rows.varying)
+        return ir.Rows(
+            self._row_kernels[index], rows.kernel.sized(rows.accesses[0].rows(samples), walks), operands, results
+        )
 
     def _operator(self, index: int, samples: int, done: set[int]) -> ir.Run | ir.Draw:
         node = self._nodes[index]
@@ -185,7 +217,8 @@ class Lines:
         blank = (places.of(("self", None)), self._result(index, 0, samples)) if call.blank else None
         generator = places.of(("generator", None)) if call.random else None
         given = places.function(call.target), tuple(places.arguments), tuple(operands), tuple(overwrites)
-        return ir.Run(index, call, samples, *given, blank, generator, tuple(results), sums, tile)
+        adds = call.name == "mm" and bool(sums) and products.can_add(call.reads[0].view.dtype, call.reads[0].device)
+        return ir.Run(index, call, samples, *given, blank, generator, tuple(results), sums, tile, adds)
 
 
 class _Places:

@@ -25,12 +25,13 @@ from wholebatch._torch import allocator
 def lowered(graph: Graph, plan: Plan, gradients: int, backends: Hashable) -> ir.Program:
     """Up to `gradients` bytes of parameter gradients may be held from the start. `backends` is only a key."""
     layouts: Any = tuple(slot.layout for slot in graph.slots)
-    fuser, casts = Fuser(graph), _casts_of_sums(graph, plan)
+    planned = Graph(plan.graph.nodes[: len(graph.nodes)], graph.slots)  # with its row kernels, less any forecast
+    fuser, casts = Fuser(planned), _casts_of_sums(graph, plan)
     cuts = {number: slot.held for number, slot in enumerate(graph.slots) if slot.held}
     codes = []
     for sweep in plan.sweeps:
         copied = {x for x, (each, among) in cuts.items() if each * sweep.batch < sweep.microbatch * among}
-        lines = (TileLines if sweep.tiled else Lines)(graph, layouts, sweep, casts)
+        lines = (TileLines if sweep.tiled else Lines)(planned, layouts, sweep, casts)
         items = fuser.fuse(sweep, copied.union(sweep.fetches), lines.regions) if sweep.batch else sweep.nodes
         codes.append(lines.lower([x for x in items if x not in casts.values()]))
         cuts = {x: cut for x, cut in cuts.items() if x not in sweep.frees}

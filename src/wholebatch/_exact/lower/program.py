@@ -101,6 +101,7 @@ class Run(NamedTuple):
     results: tuple[Result, ...]
     sums: tuple[tuple[int, int], ...]  # for each part of a sum: which of the sweep's sums, and which result
     tile: Region | None = None
+    adds: bool = False  # it is a matrix product that its own kernel can add to the sum
 
 
 class Draw(NamedTuple):
@@ -111,19 +112,35 @@ class Draw(NamedTuple):
     results: tuple[Result, ...]
 
 
+class Total(NamedTuple):
+    """The sums of one operator."""
+
+    call: Call
+    hows: tuple[str, ...]
+    results: tuple[Result, ...]
+
+
 class Kernel(NamedTuple):
     """A run of light operators, as one kernel."""
 
-    nodes: tuple[int, ...]
-    compiled: Any  # see `_kernels.formula`
+    compiled: Any  # see `_kernels.formula` and `_kernels.row_formula`
     constants: tuple[Whole | Number | float, ...]
-    totals: tuple[tuple[Result, ...], ...]  # for each of its sums
+    totals: tuple[Total, ...]  # for each of its nodes that sums
 
 
 class Fused(NamedTuple):
     kernel: int  # which of the sweep's
     shape: tuple[int, ...]
     operands: tuple[tuple[Part | Whole, bool], ...]  # each with whether it is a gate, to be expanded
+    results: tuple[Result, ...]
+
+
+class Rows(NamedTuple):
+    """A row kernel. It has the offsets and strides in `sizes`, so its operands need no views."""
+
+    kernel: int
+    sizes: Any
+    operands: tuple[Part | Whole, ...]
     results: tuple[Result, ...]
 
 
@@ -136,7 +153,7 @@ class Join(NamedTuple):
     takes: bool  # the micro-batch is the whole batch, and nothing else has it
 
 
-Instruction = Load | Run | Draw | Fused | Join | At | Crop
+Instruction = Load | Run | Draw | Fused | Rows | Join | At | Crop
 
 
 class Line(NamedTuple):
@@ -145,19 +162,11 @@ class Line(NamedTuple):
     frees: tuple[int, ...]
 
 
-class Total(NamedTuple):
-    """The sums of one operator that is not fused."""
-
-    call: Call
-    hows: tuple[str, ...]
-    results: tuple[Result, ...]
-
-
 class Code(NamedTuple):
     sweep: Sweep
     bodies: Mapping[Region, tuple[Line, ...]]  # for each micro-batch. Those of one size share theirs, but tiles do not
     kernels: tuple[Kernel, ...]
-    totals: tuple[Total, ...]
+    totals: tuple[Total, ...]  # those that no kernel takes
     nodes: tuple[int, ...]  # that have run when it ends
     wholes: tuple[int, ...]  # and the whole values that they have made
     halo_flops: int = 0

@@ -238,4 +238,4 @@ class _Candidate:
         spills, frees, forgets = map(frozenset, (before.spills, before.frees, before.forgets))
         needs = max(map(sum, zip(peaks, in_flight, strict=True)), default=0)
         waits = most_spilled([before, *self._drafts], self._footprint.sizes)
-        return Plan(tuple(sweeps), max(held, default=0), spills, frees, forgets, needs, waits)
+        return Plan(self.timeline.graph, tuple(sweeps), max(held, default=0), spills, frees, forgets, needs, waits)

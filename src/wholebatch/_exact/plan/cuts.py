@@ -21,7 +21,7 @@ def cuts_of(graph: Graph) -> frozenset[int]:
     """The nodes that are to begin a sweep."""
     passes: tuple[list[int], list[int]] = [], []
     for index, node in enumerate(graph.nodes):
-        if node.batch and node.role != JOIN:
+        if node.batch and node.outputs and node.role != JOIN:
             passes[node.backward].append(index)
     # One sample loses nothing by cuts in forward, and a GPU can then start on it while the rest is being recorded.
     alone = all(graph.nodes[index].batch == 1 or graph.nodes[index].tiled for index in passes[False])

@@ -68,7 +68,7 @@ class Footprint:
                     late += sizes[value] * (samples / among - share * nests)
             elif value not in frees:
                 in_place.add(value)
-        live, most, at = 0, 0.0, 0
+        live, most, at, scratch = 0, 0.0, 0, 0
         for index, last_uses in zip(draft.nodes, draft.last_uses, strict=True):
             node = nodes[index]
             if unread:
@@ -78,6 +78,7 @@ class Footprint:
             for value in node.outputs:
                 live += sizes[value] if slots[value].split else 0
             taken, cost = node.overwrites, node.cost
+            scratch += cost.scratch
             reused = taken in last_uses and not (taken in stores or taken in draft.loads or taken in draft.fetches)
             working = live - (sizes[taken] if reused and taken is not None else 0) + cost.workspace + cost.spare * spare
             if (now := working * share + cost.fixed + cost.parts * (share < 1) + cost.alone * lone) > most:
@@ -85,6 +86,7 @@ class Footprint:
             for value in last_uses:
                 if value not in stores and value not in in_place:
                     live -= sizes[value]
+        most += scratch
         grown, shrunk = sum(map(sizes.__getitem__, stores)), sum(map(sizes.__getitem__, frees))
         return int(most + max(0.0, min(grown * (1 - share), max(grown - shrunk, 0) * (1 - share) + late))), at
 

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from wholebatch._exact.graph.nodes import Graph
+
 
 class Limits(NamedTuple):
     """What a plan may use, and on what kind of machine."""
@@ -38,6 +40,7 @@ class Sweep(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    graph: Graph
     sweeps: tuple[Sweep, ...]
     peak: int  # bytes on the device, beyond the parameter gradients
     spills: frozenset[int] = frozenset()  # values to spill before the first sweep

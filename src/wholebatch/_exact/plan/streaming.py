@@ -25,6 +25,7 @@ def plan(graph: Graph, limits: Limits) -> Plan:
 
 class _Planner:
     def __init__(self, graph: Graph) -> None:
+        self.graph = graph
         self.stages = stages = Stages(graph, recuts=True)
         self.nodes, self.slots, self.maker, self.crossing = graph.nodes, graph.slots, stages.maker, stages.crossing
         self.stored = {value for value, slot in enumerate(self.slots) if slot.split and value not in self.maker}
@@ -59,7 +60,7 @@ class _Planner:
             held += sum(footprint.sizes[v] for v in draft.stores) - sum(footprint.sizes[v] for v in draft.frees)
             draft.frees |= frees
         sweeps = (self.stages.finished(draft)._replace(peak=peak) for draft, peak in zip(drafts, peaks, strict=True))
-        return Plan(tuple(sweeps), max(peaks, default=0), waits=most_spilled(drafts, footprint.sizes))
+        return Plan(self.graph, tuple(sweeps), max(peaks, default=0), waits=most_spilled(drafts, footprint.sizes))
 
     def _draft(self, goal: Goal) -> Draft:
         nodes, waiting = set(goal.ends), list(goal.ends)

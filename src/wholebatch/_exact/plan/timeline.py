@@ -36,11 +36,11 @@ class Timeline:
     def __init__(self, graph: Graph, real: int, limits: Limits, cuts: Collection[int] = ()) -> None:
         self.stages = stages = Stages(graph, recuts=False, later=real, cuts=cuts)
         self.nodes, self.slots, self.limits = graph.nodes, graph.slots, limits
-        self.is_tiled = graph.is_tiled
+        self.graph, self.is_tiled = graph, graph.is_tiled
         self.footprint = Footprint(stages, limits.gradients)
         self.pause = sum(goal.ends[0] < real for goal in stages.goals)
         self.machine = machine = GPU if limits.accelerator else _CPU
-        self.shares = [_FUSED if limits.fused and node.cheap else 1.0 for node in self.nodes]
+        self.shares = [_FUSED if limits.fused and node.cheap and not node.kernel else 1.0 for node in self.nodes]
         self.launches = [_HALO if node.halos else share for node, share in zip(self.nodes, self.shares, strict=True)]
         self.seconds = [self._seconds(index, node.cost.flops) for index, node in enumerate(self.nodes)]
         self.again = [self._seconds(index, node.cost.flops_again) for index, node in enumerate(self.nodes)]

@@ -53,7 +53,7 @@ def _layers(computation: Computation, names: Mapping[int, str]) -> dict[int, str
 def _add(
     computation: Computation, names: Mapping[int, str], spans: list[Span], layers: dict[str, Counter[str]]
 ) -> None:
-    graph, owners = computation.program.graph, _layers(computation, names)
+    graph, owners = computation.program.plan.graph, _layers(computation, names)
     ran = {index for index, node in enumerate(graph.nodes) if node.repeated}
     fates: dict[int, str] = {}
     for sweep in computation.program.plan.sweeps:
@@ -66,6 +66,6 @@ def _add(
         fates |= {value: KEPT for value in sweep.stores if value not in fates}
         fates |= {value: RECOMPUTED for again, node in nodes if again for value in node.outputs}
         fates |= dict.fromkeys(sweep.spills, SPILLED)
-    for value in (value for node in graph.nodes if not node.backward for value in node.outputs):
+    for value in (value for node in computation.program.graph.nodes if not node.backward for value in node.outputs):
         if value in owners and graph.slots[value].split:
             layers[owners[value]].update({fates[value]: graph.slots[value].nbytes} if value in fates else {})

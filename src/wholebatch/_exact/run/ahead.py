@@ -167,7 +167,8 @@ class HeadStart:
         existing = {slot: id(value) for slot, value in enumerate(work.values) if slot not in made}
 
         def is_early(code: Code) -> bool:
-            known = all(index < len(older) + len(turns) and not nodes[index].ordered for index in code.sweep.nodes)
+            indices = *code.sweep.nodes, *code.nodes
+            known = all(index < len(older) + len(turns) and not nodes[index].ordered for index in indices)
             return known and not (code.sweep.spills or code.sweep.fetches)
 
         lasts = [max(*code.sweep.nodes, *code.nodes, 0) + 1 for code in takewhile(is_early, program.sweeps)]

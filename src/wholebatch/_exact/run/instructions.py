@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,12 +11,27 @@ from torch import Tensor
 
 from wholebatch._errors import WholebatchError
 from wholebatch._exact.graph.layout import Region, flat, sliced, window
-from wholebatch._exact.lower.program import At, Code, Crop, Draw, Fused, Join, Load, Number, Part, Result, Run, Whole
+from wholebatch._exact.lower.program import (
+    At,
+    Code,
+    Crop,
+    Draw,
+    Fused,
+    Join,
+    Load,
+    Number,
+    Part,
+    Result,
+    Rows,
+    Run,
+    Total,
+    Whole,
+)
 from wholebatch._exact.run.microbatches import Microbatches
 from wholebatch._exact.run.sums import Sum, add_parts
 from wholebatch._exact.run.transfers import Transfers
 from wholebatch._exact.run.values import Binding
-from wholebatch._torch import cuda, flags, storage
+from wholebatch._torch import cuda, dispatch, flags, storage
 
 
 class Slots:
@@ -70,14 +86,9 @@ class Loop:
         """The sums, once every micro-batch has been added."""
         found: dict[Any, Tensor] = {}
         for kernel, running in zip(self._code.kernels, self._kernels, strict=True):
-            for results, tensors in zip(kernel.totals, running.totals() if kernel.totals else (), strict=True):
-                for result, tensor in zip(results, tensors, strict=True):
-                    found[result.slot] = tensor
-        sums = iter(self._sums)
-        for call, _, results in self._code.totals:
-            tensors = [next(sums).total() for _ in results]
-            for result, tensor in zip(results, call.finish(*tensors) if call.finish else tensors, strict=True):
-                found[result.slot] = _conform(tensor, result, call.name)
+            if any(result.slot is not None for total in kernel.totals for result in total.results):
+                found |= _finished(kernel.totals, chain.from_iterable(running.totals()))
+        found |= _finished(self._code.totals, (one.total() for one in self._sums))
         found.pop(None, None)
         return found
 
@@ -136,6 +147,15 @@ class Loop:
             held[slot] = tensor  # type: ignore[index]
         self._kernels[kernel](shape[0], tensors)
 
+    def _rows(self, rows: Rows) -> None:
+        kernel, sizes, operands, results = rows
+        held = self._held
+        tensors = [held[x[0]] if type(x) is Part else self._operand(x) for x in operands]
+        for slot, layout, view, _ in results:
+            held[slot] = tensor = layout.empty(view)  # type: ignore[index]
+            tensors.append(tensor)
+        self._kernels[kernel](sizes, tensors)
+
     def _run(self, run: Run) -> None:
         arguments, held, written = list(run.arguments), self._held, {}
         for place, operand in run.operands:
@@ -152,6 +172,9 @@ class Loop:
         if run.generator is not None:
             seed = hash((self._bindings[run.node].seed, self._region.among(run.call.batch).start))
             arguments[run.generator] = _generator(run.call.made[0].layout.device).manual_seed(seed)
+        # A mode that counts arithmetic would not know the operator that adds.
+        if run.adds and run.call.flags in self._slots.flags and not dispatch.depth():
+            return self._sums[run.sums[0][0]].add_product(*arguments)
         if run.call.flags in self._slots.flags:
             returned = invoke(run, arguments)
         else:
@@ -195,8 +218,18 @@ class Loop:
 
 _HANDLERS: dict[type, Callable[[Loop, Any], None]] = {
     Load: Loop._load, Fused: Loop._fused, Run: Loop._run, Draw: Loop._draw, Join: Loop._join, At: Loop._at,
-    Crop: Loop._crop,
+    Crop: Loop._crop, Rows: Loop._rows,
 }  # fmt: skip
+
+
+def _finished(totals: Sequence[Total], sums: Iterator[Tensor]) -> dict[int | None, Tensor]:
+    found = {}
+    for call, _, results in totals:
+        tensors = [next(sums) for _ in results]
+        for result, tensor in zip(results, call.finish(*tensors) if call.finish else tensors, strict=True):
+            is_a_row = tensor.dim() == 1 and len(result.view.shape) != 1  # as a row kernel gives all its sums
+            found[result.slot] = _conform(tensor.view(result.view.shape) if is_a_row else tensor, result, call.name)
+    return found
 
 
 def invoke(run: Run, arguments: list[Any]) -> Any:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from wholebatch._exact.graph.nodes import Graph
 from wholebatch._exact.lower.lowering import lowered
 from wholebatch._exact.lower.program import Program
+from wholebatch._exact.lower.rows.graph import fused
 from wholebatch._exact.plan import budgeted, streaming
 from wholebatch._exact.plan.allowance import NoRoomToSpill, OverBudget
 from wholebatch._exact.plan.budget import Options
@@ -59,7 +60,7 @@ class Planner:
             ledger.drop_head_start()
         local = Work(ancestors(wanted, due), wanted, self._options, ledger)
         if self._options.budget is None:
-            if shortage := self._shortage(plan := streaming.plan(local.graph, self._limits(0))):
+            if shortage := self._shortage(plan := streaming.plan(_fused(local.graph), self._limits(0))):
                 raise shortage
             return local, self._lowered(local, plan)
         limit, emptied = self._allowance.limit(room.whole_step(ledger, self._moment.in_forward)), False
@@ -128,7 +129,7 @@ class Planner:
         ledger, allowance, moment = self._ledger, self._allowance, self._moment
         budget, real = room.usable(ledger, moment.in_forward), ledger.real.total() + self._gaps
         reserve = max(allowance.lesson.reserve - real, 0) * (not moment.in_backward)
-        ample = budgeted.plan(local.graph, len(local.graph.nodes), self._limits(sys.maxsize))
+        ample = budgeted.plan(_fused(local.graph), len(local.graph.nodes), self._limits(sys.maxsize))
         assert isinstance(ample, Plan)
         added = ample.needs - local.held
         is_small = added <= _SMALL * budget
@@ -162,7 +163,8 @@ class Planner:
         ledger, allowance, moment = self._ledger, self._allowance, self._moment
         # Backward will copy the same tensors again, and builds a whole gradient by adding into zeros.
         lasting = 0 if moment.in_backward else _rounded(ledger.copied + 2 * ledger.joined)
-        future, size = with_future(step.graph, _rounded(reserve), lasting, ledger.trains), len(step.graph.nodes)
+        future = _fused(with_future(step.graph, _rounded(reserve), lasting, ledger.trains))
+        size = len(step.graph.nodes)
         ledger.looked_ahead = True
         found = self._remembered(future, size, budget - taken, allowance.steady(ledger.unsplit_peak))
         if overdraft and isinstance(found, Plan):
@@ -251,6 +253,10 @@ class Planner:
             partial=self._partial,
             spills=spills,
         )
+
+
+def _fused(graph: Graph) -> Graph:
+    return fused(graph, backends.state())
 
 
 def _rounded(nbytes: int) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from wholebatch._kernels import products
 from wholebatch._kernels.moments import merge_layers, pile
 from wholebatch._torch.internals import accumulate_all
 
@@ -30,6 +31,12 @@ class Sum:
             if part.is_floating_point():  # never summed in 16 bits
                 part = part.to(torch.promote_types(part.dtype, torch.float32))
             parts.append(part * share if how == "mean" else part)
+
+    def add_product(self, left: Tensor, right: Tensor) -> None:
+        if is_first := not self._parts:
+            shape, memory = (len(left), right.shape[1]), self._memory
+            self._parts = [left.new_empty(shape, dtype=torch.float32) if memory is None else memory]
+        products.add_product(self._parts[0], left, right, is_first=is_first)
 
     def running_total(self) -> Tensor | None:
         """What the next part is simply added to, if it is."""

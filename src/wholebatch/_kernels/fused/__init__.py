@@ -16,10 +16,10 @@ import torch
 
 from wholebatch._kernels import trust
 from wholebatch._kernels.formula import Formula
-from wholebatch._kernels.fused import check, tiling
+from wholebatch._kernels.fused import check, rows, tiling
 from wholebatch._kernels.fused.kernel import Compiled, Kernel, Run
 
-__all__ = ["Kernel", "Run", "prepare"]
+__all__ = ["Kernel", "Run", "prepare", "rows"]
 
 
 def prepare(formula: Formula, shape: Sequence[int], planar: bool, device: torch.device, axis: int = 0) -> Kernel | None:

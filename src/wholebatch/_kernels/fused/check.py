@@ -15,15 +15,15 @@ from wholebatch._kernels.fused.kernel import Compiled, Kernel
 from wholebatch._kernels.fused.tiling import FLAT, LAST, PLANAR, Sizes, Tile
 
 # Of the largest value: some roundings of the formula's coarsest dtype, for a term that rounds the other way early on.
-_TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-4, torch.float64: 1e-4}
-_STEPS = {
+TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-4, torch.float64: 1e-4}
+STEPS = {
     "threshold_backward",
     "hardtanh_backward",
     "leaky_relu_backward",
     "hardswish_backward",
     "hardsigmoid_backward",
 }
-_FLIPS = 2  # values that such a rounding may carry across a step. Any fault in a tile spoils more
+FLIPS = 2  # values that such a rounding may carry across a step. Any fault in a tile spoils more
 _MICRO_BATCHES = slice(0, 3), slice(3, 4)
 
 
@@ -62,8 +62,8 @@ def mismatches(compiled: Compiled) -> Tensor:
         run(part.stop - part.start, [x[part] for x in tensors])
 
     stored, sums = twin.evaluate(formula, given, like)
-    tolerance = max(_TOLERANCE[term.dtype] for term in formula.terms)
-    flips = _FLIPS * any(term.name in _STEPS for term in formula.terms)
+    tolerance = max(TOLERANCE[term.dtype] for term in formula.terms)
+    flips = FLIPS * any(term.name in STEPS for term in formula.terms)
     counts = [(differing(*pair, tolerance) - flips).clamp(min=0) for pair in zip(results, stored, strict=True)]
     counts += [differing(*pair, tolerance) for pair in pairs]
     for term, found, expected in zip(formula.sums, run.totals(), sums, strict=True):

@@ -11,7 +11,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -30,6 +30,13 @@ INTERPRETED = not isinstance(sums.total_moments, triton.JITFunction)  # TRITON_I
 
 Launch = Callable[..., None]  # takes the grid's two sizes, and then the kernel's arguments
 
+
+class Options(NamedTuple):
+    threads: int = THREADS
+    asserts: bool = False  # whether `tl.device_assert` is compiled in
+
+
+_USUAL = Options()
 _PATIENCE = 4.0  # seconds of compiling, after which a silent program looks hung
 _CACHED = 0.1  # seconds: finding a kernel on disk takes less, and compiling one more
 _seconds, _told = 0.0, False
@@ -47,17 +54,29 @@ def function_of(source: Source) -> Any:
 
 
 def binary_of(
-    function: Any, signature: dict[str, str], constants: dict[str, Any], aligned: Sequence[int], target: Any
+    function: Any,
+    signature: dict[str, str],
+    constants: dict[str, Any],
+    aligned: Sequence[int],
+    target: Any,
+    options: Options = _USUAL,
 ) -> Any:
     """Compiles it, or finds it in Triton's cache on disk. `constants` are the function's last arguments."""
     hints = {(index,): [["tt.divisibility", ALIGNMENT]] for index in aligned}
     source = ASTSource(function, signature | dict.fromkeys(constants, "constexpr"), constants, hints)
-    options = {"num_warps": THREADS // target.warp_size, "num_stages": 1, "enable_fp_fusion": False}
-    return triton.compile(source, target=target, options=options | {"sanitize_overflow": False})
+    given = {"num_warps": options.threads // target.warp_size, "num_stages": 1, "debug": options.asserts}
+    return triton.compile(
+        source, target=target, options=given | {"enable_fp_fusion": False, "sanitize_overflow": False}
+    )
 
 
 def launcher(
-    function: Any, signature: dict[str, str], device: torch.device, aligned: Sequence[int] = (), **constants: Any
+    function: Any,
+    signature: dict[str, str],
+    device: torch.device,
+    aligned: Sequence[int] = (),
+    options: Options = _USUAL,
+    **constants: Any,
 ) -> Launch:
     """`device` must be the current one now, and need not be at a launch."""
     rest = tuple(constants.values())
@@ -69,7 +88,7 @@ def launcher(
     except Exception as error:
         raise trust.Unusable(error) from error
     try:
-        binary = binary_of(function, signature, constants, aligned, target)
+        binary = binary_of(function, signature, constants, aligned, target, options)
         run = binary.run  # which loads it on the device
     except OSError as error:  # from the cache's folder, or a missing tool
         raise trust.Unusable(error) from error

@@ -7,6 +7,7 @@ so a product is fused with a sum only where `tl.fma` says so, whatever the neigh
 import torch
 
 TYPES = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.long: "i64"}
+TYPES[torch.bool] = "u1"
 
 
 def _clamped(x: str, low: str, high: str) -> str:
@@ -30,6 +31,11 @@ EXPRESSIONS = {
     "mul": ["{self} * {other}"],
     "div": ["tl.div_rn({self}, {other})"],
     "neg": ["{self} * -1.0"],
+    "rsqrt": ["tl.rsqrt({self})"],
+    "sqrt": ["tl.sqrt_rn({self})"],
+    "exp": ["tl.exp({self})"],
+    "log": ["tl.log({self})"],
+    "where": ["tl.where({condition} != 0.0, {self}, {other})"],
     "square": ["{self} * {self}"],
     "cube": ["{self} * {self} * {self}"],
     # Near zero the exponential's formula would cancel, so there it is the series.

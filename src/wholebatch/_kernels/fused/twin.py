@@ -1,6 +1,6 @@
 """A formula in plain ATen operators, one term at a time: what its kernel is held against."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -49,6 +49,11 @@ _OPERATORS: dict[str, Any] = {
 }
 
 
+def operator(name: str) -> Callable[..., Tensor]:
+    found: Callable[..., Tensor] = _OPERATORS.get(name) or getattr(_aten, name)
+    return found
+
+
 def _sum(term: Term, inputs: list[Any]) -> tuple[Tensor, ...]:
     axes = [0, *range(2, inputs[0].dim())]
     if term.name == "moments":
@@ -69,7 +74,7 @@ def evaluate(formula: Formula, given: Sequence[Any], like: Tensor) -> tuple[list
 
     for index, term in enumerate(formula.terms):
         if term.inputs:
-            result = (_OPERATORS.get(term.name) or getattr(_aten, term.name))(*inputs_of(term))
+            result = operator(term.name)(*inputs_of(term))
             values[index] = result.to(term.dtype) if isinstance(result, Tensor) else result
         elif term.name == PARTS:
             values[index] = tuple(per_channel(row, like) for row in next(rest).sum(0))
