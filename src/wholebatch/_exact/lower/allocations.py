@@ -75,20 +75,22 @@ class _Rehearsal:
         sweep = code.sweep
         # Copies to and from the spill outlive their lines, for as long as the room that they were given allows.
         lasting = [self._new(sweep.ahead), self._new(sweep.behind)]
-        lasting += [self._new(nbytes) for kernel in code.kernels for nbytes in kernel.compiled.scratch]
+        scratch = {number: kernel.compiled.scratch for number, kernel in enumerate(code.kernels)}
         results = [result for total in code.totals for result in total.results]
         sums = {i: self._early.pop(x.slot) for i, x in enumerate(results) if x.slot in self._early}
         stores: dict[int, list[Any]] = {number: [] for number in sweep.stores}
         held = {} if sweep.batch else self._wholes
         for region, body in code.bodies.items():
             own = at = region.start / region.batch, region.stop / region.batch
-            for instruction, keeps, frees in body:
+            for instruction, keeps, frees, _ in body:
                 if type(instruction) is At:
                     at = _shares(instruction.region)
                 elif type(instruction) is Crop:
                     self._crop(instruction, held, stores)
                 else:
                     self._line(instruction, held, sums, *at)
+                if isinstance(instruction, Fused | Rows):
+                    lasting += map(self._new, scratch.pop(instruction.kernel, ()))
                 for slot in stores.keys() & keeps:
                     stores[slot].append((*own, held[slot]))
                 for slot in frees:

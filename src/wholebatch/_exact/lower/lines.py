@@ -121,7 +121,8 @@ class Lines:
                 instruction = self._operator(item, samples, done)
             self._own.update(x for x in made if x not in sweep.stores)
             frees = [x for x in done if x in self._views] if sweep.batch else done & sweep.frees
-            lines.append(ir.Line(instruction, tuple(x for x in made if x in kept), tuple(sorted(frees))))
+            latest = max(*self._members(item), *nodes[0].covers, 0)
+            lines.append(ir.Line(instruction, tuple(x for x in made if x in kept), tuple(sorted(frees)), latest))
         return tuple(lines)
 
     def _is_held(self, slot: int) -> bool:

@@ -160,6 +160,7 @@ class Line(NamedTuple):
     instruction: Instruction
     keeps: tuple[int, ...]  # what is then stored or spilled
     frees: tuple[int, ...]
+    last_node: int = -1  # that it needs the binding of
 
 
 class Code(NamedTuple):

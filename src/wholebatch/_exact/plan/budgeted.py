@@ -35,7 +35,7 @@ def plan(graph: Graph, real: int, limits: Limits) -> Plan | Shortfall:
         return ample.plan(limits.room)
     best, timelines = _search(timeline, limits.room, spills=False), [timeline]
     if (best is None or graph.is_tiled or any(node.batch == 1 for node in graph.nodes)) and timeline.has_long_sweeps:
-        timelines.append(Timeline(graph, real, limits, cuts_of(graph)))
+        timelines.append(Timeline(graph, real, limits, cuts_of(graph, timeline.stages.fleeting)))
         found = [_search(timelines[-1], limits.room, spills=False), best]
         best = min(filter(None, found), key=lambda candidate: candidate.seconds, default=None)
     if limits.spill and (

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from wholebatch._exact.graph.calls import JOIN
 from wholebatch._exact.graph.nodes import Graph
+from wholebatch._exact.plan.fleeting import Fleeting
 from wholebatch._exact.plan.halos import Halos, halos_of
 from wholebatch._exact.plan.plans import Sweep
 
@@ -57,13 +58,22 @@ class Stages:
     between whole samples and their rows.
     """
 
-    def __init__(self, graph: Graph, *, recuts: bool, later: int | None = None, cuts: Collection[int] = ()) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        *,
+        recuts: bool,
+        later: int | None = None,
+        cuts: Collection[int] = (),
+        fleeting: Fleeting | None = None,
+    ) -> None:
+        self.fleeting = fleeting or {}
         self.nodes, self.slots, self._is_tiled = graph.nodes, graph.slots, graph.is_tiled
         self.maker = {value: index for index, node in enumerate(self.nodes) for value in node.outputs}
         self.splits = [tuple(value for value in node.inputs if self.slots[value].split) for node in self.nodes]
         self.recut: set[int] = set()  # split values that a sweep is run for: a cut follows, or other micro-batches
         self.crossing: set[int] = set()  # values read at a later stage of the same pass, forward or backward
-        self.goals = self._goals(self._stages(recuts, later, cuts))
+        self.goals = self._goals(self._postponed(self._stages(recuts, later, cuts), later))
 
     def _stages(self, recuts: bool, later: int | None, cuts: Collection[int]) -> list[int]:
         """For each node, how many sums over the batch lie on the longest path to it."""
@@ -82,13 +92,26 @@ class Stages:
                     self.recut.add(value)
                     split = False
                 elif split and maker.backward == node.backward and stages[source] < cut <= stage:
-                    self.recut.add(value)
+                    kept = (x for x in self.fleeting.get(value, (value,)) if x in self.maker)
+                    self.recut.update(x for x in kept if self.nodes[self.maker[x]].backward == node.backward)
                 stage = max(stage, stages[source] + (maker.batch > 0 and not split))
             self.crossing.update(
                 value for value, i in sources if stages[i] < stage and self.nodes[i].backward == node.backward
             )
             latest_ordered = stage if node.ordered else latest_ordered
             stages.append(stage)
+        return stages
+
+    def _postponed(self, stages: list[int], later: int | None) -> list[int]:
+        """What backward works out from forward's sums waits until it is read. Otherwise no sweep of forward could be
+        launched before backward had been recorded."""
+        nodes, first = self.nodes[:later], dict[int, int]()
+        for index, node in reversed(list(enumerate(nodes))):
+            if node.backward and not (node.batch or node.ordered) and first.keys() & node.outputs:
+                makers = (self.nodes[self.maker[value]] for value in node.inputs if value in self.maker)
+                if not any(maker.backward for maker in makers):
+                    stages[index] = min(first[value] for value in node.outputs if value in first)
+            first |= {value: min(stages[index], first.get(value, stages[index])) for value in node.inputs}
         return stages
 
     def _goals(self, stages: list[int]) -> list[Goal]:

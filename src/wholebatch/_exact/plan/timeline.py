@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from wholebatch._exact.graph.nodes import Graph
+from wholebatch._exact.plan.fleeting import fleeting_in
 from wholebatch._exact.plan.footprint import Footprint
 from wholebatch._exact.plan.plans import Limits
 from wholebatch._exact.plan.stages import Stages
@@ -34,7 +35,8 @@ class Timeline:
     """Time is counted in goals. Those from `pause` on are only forecast."""
 
     def __init__(self, graph: Graph, real: int, limits: Limits, cuts: Collection[int] = ()) -> None:
-        self.stages = stages = Stages(graph, recuts=False, later=real, cuts=cuts)
+        fleeting = fleeting_in(graph) if limits.fused else {}
+        self.stages = stages = Stages(graph, recuts=False, later=real, cuts=cuts, fleeting=fleeting)
         self.nodes, self.slots, self.limits = graph.nodes, graph.slots, limits
         self.graph, self.is_tiled = graph, graph.is_tiled
         self.footprint = Footprint(stages, limits.gradients)
@@ -75,7 +77,10 @@ class Timeline:
             born.update(dict.fromkeys(waiting, now))
             while waiting:
                 for value in stages.splits[waiting.pop()]:
-                    if value in present or stages.maker[value] in born:
+                    if value in stages.fleeting and value not in stages.recut:
+                        born.setdefault(stages.maker[value], now)
+                        waiting.append(stages.maker[value])
+                    elif value in present or stages.maker[value] in born:
                         if now not in needs[value][-1:]:
                             needs[value].append(now)
                     else:

@@ -101,7 +101,7 @@ def _backward(recorder: Recording, operator: Operator, arguments: dict[str, Any]
     seed: Tensor | None = arguments["philox_seed"]
     if seed is None or (drawn := getattr(storage.storage_of(seed), _DRAWN, None)) is None:
         return NotImplemented
-    again, start = _backward_of(operator), drawn[1]
+    again, (recorder.pending.seed, start) = _backward_of(operator), drawn  # it may be launched as it is recorded
     if (results := recorder.defer(again, arguments, start)) is NotImplemented:  # a gradient is split some other way
         recorder.pending.read(tensors_in(arguments.values()), f"`{operator.name}` needs all of it")
         results = recorder.defer(again, arguments, start)
@@ -111,7 +111,6 @@ def _backward(recorder: Recording, operator: Operator, arguments: dict[str, Any]
             f"attention with dropout {recorder.scope.place()} cannot draw as it did, for {start.batch} samples. "
             "Call backward before the next forward, or use torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
         )
-    binding.seed = drawn[0]
     return results
 
 

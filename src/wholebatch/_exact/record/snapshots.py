@@ -36,6 +36,8 @@ def _is_a_weight(tensor: Tensor) -> bool:
 
 
 def _count_copy(ledger: Ledger, copy: Tensor, backward: bool) -> None:
+    if ledger.head_start is not None and copy.device == ledger.device:
+        ledger.head_start.after_whole(copy)
     ledger.count(copy, False, unsplit=False)
     ledger.copied += copy.nbytes * (not backward and copy.is_cpu and ledger.device.type == "cpu")
 

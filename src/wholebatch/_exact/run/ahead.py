@@ -2,14 +2,15 @@
 
 Nothing has to be computed until a value is read, or backward ends. But work that begins as earlier work did will most
 likely end in the same program. So each call is held against that program as it is recorded, and a sweep is launched as
-soon as its last call has come. The results are kept apart. If the work does end in that program they are its first
+soon as its last call has come. With no BatchNorm that is the end of backward, so in a long sweep the first micro-batch
+follows the recording line by line. The results are kept apart. If the work does end in that program they are its first
 sweeps, and otherwise they are dropped, so no number depends on a guess.
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable
-from itertools import accumulate, takewhile
+from itertools import takewhile
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -29,7 +30,14 @@ from wholebatch._torch import dispatch, storage
 DEVICES = {"cuda", "xpu", "mps"}  # on a CPU there is nothing to keep busy
 FEWEST = 32  # calls. A model that reads a value at every layer would spend more on each guess than it could gain
 _AT_ONCE = 4  # sweeps. Going from recording to launching and back costs the host as much as a small one does
+_LINES_AT_ONCE = 32  # nodes, likewise, within a long sweep
 _MOVED = 1 / 32  # of a plan's memory. A whole tensor that is larger is waited for, rather than moved to its place
+
+
+class Launch(NamedTuple):
+    needs: int  # nodes, which must have come
+    sweeps: int  # that can then have ended
+    begins: bool  # the next
 
 
 class Guess(NamedTuple):
@@ -39,7 +47,7 @@ class Guess(NamedTuple):
     bindings: tuple[int, ...]  # for each of its first nodes, a place among the bindings that were there already
     values: tuple[tuple[int, int], ...]  # each slot that was there already, and its place among those values
     turns: tuple[int, ...]  # for each of its other nodes, the number of calls that were put off before it
-    needs: tuple[int, ...]  # for each sweep that may start early, how many nodes must have come
+    launches: tuple[Launch, ...]  # the last is never reached
     wholes: tuple[int, ...]  # the bytes of each large tensor that was made meanwhile by an operator that ran at once
     real: int  # the most that whole tensors came to
 
@@ -51,6 +59,7 @@ class HeadStart:
         self._ledger, self._options = ledger, options
         self._turns: dict[int, int] = {}  # by each binding's serial number
         self._wholes: list[int] = []
+        self._most = 0  # bytes of whole tensors, as any was made
         self._first, self._is_short = first.call, bool(ledger.is_short.get(first.call))
         live = () if self._is_short else ledger.live_values()
         older = [x for x in ancestors(live, through_stored=True) if x is not first]
@@ -61,6 +70,7 @@ class HeadStart:
         self._key: Hashable = first.call, work.graph, options, limit, learns, backends.state()
         self._guess: Guess | None = None if self._is_short else ledger.guesses.get(self._key)
         self._runner: Runner | None = None
+        self._launched = 0
         self._bindings: list[Binding] = []
         self._slots: dict[Any, Value] = {}
         self._places: list[Tensor] = []  # for the large whole tensors that are yet to come, the next one last
@@ -82,7 +92,7 @@ class HeadStart:
         bindings.append(binding)
         slots.update(zip(node.made, values, strict=True))
         slots.pop(None, None)
-        return len(bindings) >= guess.needs[0 if self._runner is None else self._runner.done]
+        return len(bindings) >= guess.launches[self._launched].needs
 
     def launch(self) -> None:
         guess = self._guess
@@ -96,10 +106,10 @@ class HeadStart:
             if (runner := self._runner or self._start(guess, coming)) is None:
                 self.drop()
                 return
-            until = runner.done
-            while guess.needs[until] <= len(self._bindings):
-                until += 1
-            runner.run(until)
+            while guess.launches[self._launched].needs <= len(self._bindings):
+                self._launched += 1
+            needs, sweeps, begins = guess.launches[self._launched - 1]
+            runner.run(sweeps, needs * begins)
         except BaseException as error:
             self.drop()
             if not isinstance(error, Exception):  # any other is met again by the step's own run, if it is the step's
@@ -122,10 +132,11 @@ class HeadStart:
         """An operator that ran at once has made it. The sweeps are dropped if they have not left room for that."""
         guess, wholes, nbytes = self._guess, self._wholes, storage.storage_of(tensor).nbytes()
         wholes += [nbytes] * (nbytes > SMALL)
+        self._most = max(self._most, real := self._ledger.real.total() + nbytes)
         if guess is None:
             return
         unexpected = nbytes > SMALL and guess.wholes[len(wholes) - 1 : len(wholes)] != (nbytes,)
-        if unexpected or self._ledger.real.total() + nbytes > guess.real + SMALL:
+        if unexpected or real > guess.real + SMALL:
             self.drop()
         elif nbytes > SMALL and self._places:
             dispatch.under(None, storage.move, tensor, self._places.pop())
@@ -151,8 +162,7 @@ class HeadStart:
     def resume(self, work: Work, program: Program) -> Runner | None:
         """The runner that has begun the program, if one has. Work that begins like this will guess the same."""
         if self.is_running(work, program):
-            assert self._runner is not None
-            self._runner.slots.bindings = work.bindings
+            self._bindings[:] = work.bindings  # which the runner has
             return self._runner
         self._ledger.is_short[self._first] = len(self._turns) < FEWEST
         if not self._is_short:
@@ -166,20 +176,35 @@ class HeadStart:
         made = {slot for node in nodes[len(older) :] for slot in node.outputs}
         existing = {slot: id(value) for slot, value in enumerate(work.values) if slot not in made}
 
-        def is_early(code: Code) -> bool:
-            indices = *code.sweep.nodes, *code.nodes
-            known = all(index < len(older) + len(turns) and not nodes[index].ordered for index in indices)
-            return known and not (code.sweep.spills or code.sweep.fetches)
-
-        lasts = [max(*code.sweep.nodes, *code.nodes, 0) + 1 for code in takewhile(is_early, program.sweeps)]
-        real, spills = self._ledger.real_peak, program.plan.spills or any(x.spilled for x in program.graph.slots)
-        if spills or not lasts or not all(x in self._values for x in existing.values()):
+        real = max(self._ledger.real_peak, self._most)
+        spills = program.plan.spills or any(x.spilled for x in program.graph.slots)
+        if spills or not all(x in self._values for x in existing.values()):
             return None
+        launches = (*_launches(program, len(older) + len(turns)), Launch(len(nodes) + 1, 0, False))
         values = tuple((slot, self._values[value]) for slot, value in existing.items())
-        ready = list(accumulate(lasts, max))
-        grouped = [ready[min(-(-index // _AT_ONCE) * _AT_ONCE, len(ready) - 1)] for index in range(len(ready))]
-        needs = *grouped, len(nodes) + 1  # the last of each is never reached
-        return Guess(program, older, values, (*turns, -1), needs, tuple(self._wholes), real)
+        guess = Guess(program, older, values, (*turns, -1), launches, tuple(self._wholes), real)
+        return guess if len(launches) > 1 else None
+
+
+def _launches(program: Program, known: int) -> list[Launch]:
+    """For the sweeps that need only the first `known` nodes, and neither the spill nor other ranks."""
+    found: list[Launch] = []
+    needs = ended = 0
+    for done, code in enumerate(program.sweeps):
+        sweep = code.sweep
+        if sweep.spills or sweep.fetches or any(program.graph.nodes[index].ordered for index in sweep.nodes):
+            break
+        for line in next(iter(code.bodies.values())) if sweep.batch and not sweep.tiled else ():
+            needs = max(needs, line.last_node + 1)
+            if (found[-1].needs if found else 0) + _LINES_AT_ONCE <= needs <= known:
+                found.append(Launch(needs, done, True))
+        if (last := max(needs, max(*sweep.nodes, *code.nodes, 0) + 1)) > known:
+            break
+        needs, ended = last, done + 1
+        if done % _AT_ONCE == 0:
+            found.append(Launch(needs, ended, False))
+        latest = Launch(needs, ended, False)
+    return found + ([latest] if ended and found[-1].sweeps < ended else [])
 
 
 def follow(first: Binding, options: Options, ledger: Ledger) -> HeadStart | None:

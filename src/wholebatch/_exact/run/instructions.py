@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from wholebatch._exact.lower.program import (
     Draw,
     Fused,
     Join,
+    Line,
     Load,
     Number,
     Part,
@@ -59,22 +60,39 @@ class Loop:
         self.stores: dict[int, Microbatches] = {}
         self.spills: dict[int, Microbatches] = {}
         self.joined: dict[int, Tensor] = {}
-        self._kernels = [kernel.compiled.start(list(map(self._operand, kernel.constants))) for kernel in code.kernels]
+        self._kernels: list[Any] = [None] * len(code.kernels)  # each starts at its first line
+        self._begun = 0  # lines of the first micro-batch that have run early
         self._sums = [
             Sum(how, early.pop(result.slot, None) if result.slot is not None else None)
             for total in code.totals
             for how, result in zip(total.hows, total.results, strict=True)
         ]
 
+    def begin(self, known: int) -> None:
+        """Takes the first micro-batch as far as it can go with the first `known` nodes."""
+        region, body = next(iter(self._code.bodies.items()))
+        lines = list(takewhile(lambda line: line.last_node < known, body[self._begun :]))
+        self._begun += len(lines)
+        self._follow(region, lines)
+
     def run(self, region: Region) -> None:
+        lines, self._begun = self._code.bodies[region][self._begun :], 0
+        self._follow(region, lines)
+        self._leaving.clear()
+
+    def _follow(self, region: Region, lines: Sequence[Line]) -> None:
         self._region, self._start, held = region, region.start, self._held
-        for instruction, keeps, frees in self._code.bodies[region]:
+        for instruction, keeps, frees, _ in lines:
             _HANDLERS[type(instruction)](self, instruction)
             for slot in keeps:
                 self._keep(slot, held[slot])
             for slot in frees:
                 held.pop(slot, None)
-        self._leaving.clear()
+
+    def _started(self, number: int) -> Any:
+        kernel = self._code.kernels[number]
+        running = self._kernels[number] = kernel.compiled.start(list(map(self._operand, kernel.constants)))
+        return running
 
     def _keep(self, slot: int, tensor: Tensor) -> None:
         if slot in self.stores:
@@ -145,7 +163,7 @@ class Loop:
                 tensor := torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=layout.device)
             )
             held[slot] = tensor  # type: ignore[index]
-        self._kernels[kernel](shape[0], tensors)
+        (self._kernels[kernel] or self._started(kernel))(shape[0], tensors)
 
     def _rows(self, rows: Rows) -> None:
         kernel, sizes, operands, results = rows
@@ -154,7 +172,7 @@ class Loop:
         for slot, layout, view, _ in results:
             held[slot] = tensor = layout.empty(view)  # type: ignore[index]
             tensors.append(tensor)
-        self._kernels[kernel](sizes, tensors)
+        (self._kernels[kernel] or self._started(kernel))(sizes, tensors)
 
     def _run(self, run: Run) -> None:
         arguments, held, written = list(run.arguments), self._held, {}

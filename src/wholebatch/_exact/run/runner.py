@@ -31,6 +31,7 @@ class Runner:
         self.is_communicating = False
         self._early: dict[int, Tensor] = {}
         self._transfers: Transfers | None = None
+        self._begun: Loop | None = None  # of the next sweep
 
     def share(self, values: Mapping[int, Value]) -> None:
         """Takes note of what exists already, by its slots."""
@@ -50,8 +51,9 @@ class Runner:
         for value in values:
             value.tensor = value.stored = value.spilled = None
 
-    def run(self, until: int | None = None) -> None:
-        """Runs the sweeps that are left, or those before `until`."""
+    def run(self, until: int | None = None, known: int = 0) -> None:
+        """Runs the sweeps that are left, or those before `until`. That one then begins, with the first `known`
+        nodes."""
         program = self.program
         starts = self._transfers is None
         transfers = self._transfers or Transfers(program, self.slots.spilled, self._spill)
@@ -62,6 +64,9 @@ class Runner:
             for code in program.sweeps[self.done : until]:
                 self._sweep(code, transfers)
                 self.done += 1
+            if known:
+                self._begun = self._begun or self._loop(program.sweeps[self.done], transfers)
+                self._begun.begin(known)
             transfers.finish()
         finally:
             transfers.abandon()
@@ -86,6 +91,7 @@ class Runner:
         for number, spilled in slots.spilled.items():
             values[number].spilled = spilled
         slots.wholes, slots.stored, slots.spilled, self._early, self._transfers = {}, {}, {}, {}, None
+        self._begun = None
         return repeated
 
     def _start(self, transfers: Transfers) -> None:
@@ -101,27 +107,27 @@ class Runner:
         self._free(program.plan)
         self._early = {number: program.layouts[number].empty() for number in program.gradients}
 
+    def _loop(self, code: Code, transfers: Transfers) -> Loop:
+        sweep, layouts, is_tiled = code.sweep, self.program.layouts, self.program.graph.is_tiled
+        loop, size = Loop(code, self.slots, transfers, self._early), (sweep.microbatch, sweep.batch)
+        loop.stores = {number: Microbatches(layouts[number], size) for number in sweep.stores}
+        if transfers.are_planned:
+            loop.spills = {x: Microbatches(layouts[x], size, self._spill, is_tiled) for x in sweep.spills}
+            transfers.begin(self.done, loop.spills)
+        return loop
+
     def _sweep(self, code: Code, transfers: Transfers) -> None:
         sweep, slots, layouts = code.sweep, self.slots, self.program.layouts
-        batch, size = sweep.batch, (sweep.microbatch, sweep.batch)
-        spills: dict[int, Microbatches] = {}
-        if transfers.are_planned:
-            spills = {
-                number: Microbatches(layouts[number], size, self._spill, self.program.graph.is_tiled)
-                for number in sweep.spills
-            }
-            transfers.begin(self.done, spills)
-        loop = Loop(code, slots, transfers, self._early)
-        if batch:
-            loop.stores, loop.spills = {number: Microbatches(layouts[number], size) for number in sweep.stores}, spills
+        loop, self._begun = self._begun or self._loop(code, transfers), None
+        if sweep.batch:
             for region in code.bodies:
                 loop.run(region)
             slots.wholes.update(loop.totals())
             slots.stored.update(loop.stores)
             self.joined.update(loop.joined)
             if transfers.are_planned:
-                slots.spilled.update(spills)
-                self.spilled += sum(layouts[number].nbytes for number in spills)
+                slots.spilled.update(loop.spills)
+                self.spilled += sum(layouts[number].nbytes for number in loop.spills)
                 self._spill.end_sweep()
         else:
             self.is_communicating = any(self.program.graph.nodes[index].ordered for index in code.nodes)

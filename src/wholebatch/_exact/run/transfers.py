@@ -47,7 +47,7 @@ class Transfers:
             for index, code in enumerate(program.sweeps)
             if code.sweep.fetches
             for region, body in code.bodies.items()
-            for load, _, _ in body
+            for load, *_ in body
             if type(load) is Load and load.fetches
         }
         self._wanted = deque(self._regions)
