@@ -437,3 +437,69 @@ def test_the_least_budget_is_within_a_tenth_of_the_least_that_works(shape):
     with pytest.raises(wb.WholebatchError, match="cannot be met"):
         step(least / 1.1)
     step(least)
+
+
+class Scored(nn.Module):
+    """Attention as `eager` models write it, with a mask that is made once for all its layers."""
+
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.layers, self.dropout = nn.ModuleList(nn.Linear(16, 48, bias=False) for _ in range(3)), dropout
+
+    def forward(self, x, mask):
+        for layer in self.layers:
+            q, k, v = layer(x).unflatten(2, (3, 8, 2)).permute(2, 0, 3, 1, 4)
+            mask = torch.where(mask, 0.0, x.new_tensor(-1e9)) if mask.dtype is torch.bool else mask
+            x = x + self.attend(q, k, v, mask).transpose(1, 2).flatten(2)
+        return x
+
+    def attend(self, q, k, v, mask):
+        return F.dropout((q @ k.mT * 0.7 + mask).softmax(-1), self.dropout) @ v
+
+
+class ByPyTorch(Scored):
+    def attend(self, q, k, v, mask):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            return F.scaled_dot_product_attention(q, k, v, mask, self.dropout)
+
+
+@pytest.mark.parametrize("model", [Scored, ByPyTorch])
+@pytest.mark.parametrize("samples", [1, 2])
+@pytest.mark.parametrize("kind", ["bool", "each sample's", "each head's", "one for all"])
+def test_the_scores_of_attention_are_cut_by_head(kind, samples, model):
+    axes = {"each head's": (1, 8), "one for all": ()}.get(kind, (samples, 1))
+    x, mask = randn(samples, 192, 16), randn(*axes, 192, 192)
+    mask = mask > -1 if kind == "bool" else mask
+    report = fits(1 / 4 / samples, model(), lambda model: model(x, mask).square().mean().backward())
+    assert report.peak_bytes < 3 * 8 * 192 * 192 * 8  # a sample's scores, their softmax and one gradient
+
+
+@pytest.mark.parametrize("samples", [1, 3])
+@pytest.mark.parametrize("run", [nn.Module.__call__, functools.partial(checkpoint, use_reentrant=True)])
+def test_dropout_on_scores_that_are_cut_by_head_is_the_same_in_backward(run, samples):
+    class Values(Scored):
+        """Linear in its input, so that shows whether backward met the same masks."""
+
+        def attend(self, q, k, v, mask):
+            q, k, _ = self.layers[1](fixed).detach().unflatten(2, (3, 8, 2)).permute(2, 0, 3, 1, 4)
+            return super().attend(q, k, v, mask)
+
+    fixed, x, model = randn(samples, 192, 16), randn(samples, 192, 16).flip(1).requires_grad_(), Values(0.3).double()
+    with Kernels() as kernels, wb.exact(model, memory="4MiB"):
+        (total := run(model, x, randn(192, 192)).sum()).backward()
+    torch.testing.assert_close((x * x.grad).sum(), total)
+    assert max(kernels.rows["_softmax"]) < 8
+
+
+@pytest.mark.parametrize("samples", [2, 3])
+def test_the_hidden_layers_of_a_few_sequences_are_cut_along_them(samples):
+    class Gated(nn.Sequential):
+        def forward(self, x):
+            return x + self[2](F.silu(self[0](x)) * self[1](x) * scales)
+
+    scales, model = (
+        randn(samples, 1, 112),
+        repeated(lambda: [Gated(nn.Linear(16, 112), nn.Linear(16, 112), nn.Linear(112, 16))], 2),
+    )
+    report = fits(1 / 4 / samples, model, on(randn(samples, 1024, 16) / 4))
+    assert report.peak_bytes < 3 * 1024 * 112 * 8  # of the six that one sample's backward holds

@@ -34,11 +34,7 @@ class _Differs(Exception):
 
 
 def trusted(
-    key: Hashable,
-    device: torch.device,
-    build: Callable[[], _Built],
-    mismatches: Callable[[_Built], Tensor],
-    warns: bool = True,
+    key: Hashable, device: torch.device, build: Callable[[], _Built], mismatches: Callable[[_Built], Tensor]
 ) -> _Built | None:
     """What `build` makes, once `mismatches` has counted none in its results. None if it has given way."""
     global refusals
@@ -48,7 +44,7 @@ def trusted(
                 if unusable or _is_capturing(device):  # a capture forbids reading the count back
                     refusals += not unusable
                     return None
-                _decide(key, device, build, mismatches, warns)
+                _decide(key, device, build, mismatches)
     found: _Built | None = _verdicts[key, device]
     return found
 
@@ -76,13 +72,11 @@ def _is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def _decide(
-    key: Hashable, device: torch.device, build: Callable[[], Any], mismatches: Callable[[Any], Tensor], warns: bool
-) -> None:
+def _decide(key: Hashable, device: torch.device, build: Callable[[], Any], mismatches: Callable[[Any], Tensor]) -> None:
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
     def attempt() -> Any:
-        with _on(stream):
+        with free_to_wait(stream):
             built = build()
             if count := int(mismatches(built)):
                 raise _Differs(f"in {count} values, on {device}")
@@ -97,12 +91,11 @@ def _decide(
         raise
     except Exception as error:
         _verdicts[key, device] = None
-        if warns:
-            give_way(error)
+        give_way(error)
 
 
 @contextlib.contextmanager
-def _on(stream: torch.cuda.Stream | None) -> Iterator[None]:
+def free_to_wait(stream: torch.cuda.Stream | None) -> Iterator[None]:
     """On the caller's stream, whose cached memory is at hand, and with leave to wait for it."""
     if stream is None:
         yield

@@ -21,7 +21,7 @@ _UNTOUCHED = {True: 0.25, False: 0.1}
 # On the least budget that an error names, since backward may have only been forecast. With a spill, as an accelerator
 # always has, the least is one sweep's working set, which the forecast guesses less well.
 _HEADROOM = {True: 1.08, False: 1.2}
-_RECORDED = 1.03  # the same on a CPU, once all the step has been recorded
+_KNOWN = 1.03  # the same once all the step has been recorded and, on a GPU, played through the allocator
 _CACHED = 1.2  # what CUDA's allocator reserves for an unsplit step, over what that holds. ResNet-50's is 1.15
 _STEADY = 0.01  # of the budget, left unplanned so that a plan still serves when a step has a few more boxes
 _AFTER_RUNNING_OUT = 0.7
@@ -120,10 +120,11 @@ class Allowance:
     def steady(self, unsplit: int) -> int:
         return int(self.limit(unsplit) * _STEADY)
 
-    def enough_for(self, least: int, *, draws: bool, recorded: bool = False) -> int:
-        """The budget to name, for a step that needs that many usable bytes."""
-        headroom = _RECORDED if recorded and self._on_cpu else _HEADROOM[self._on_cpu]
-        return math.ceil(least * headroom / (1 - self._margin(least) - _STEADY - DRAWN_WHOLE * draws))
+    def enough_for(self, least: int, *, draws: int, is_known: bool = False) -> int:
+        """The budget to name, for a step that needs that many usable bytes, and whose first draw is of `draws`."""
+        least = math.ceil(least * (_KNOWN if is_known else _HEADROOM[self._on_cpu]))
+        share = 1 - self._margin(least) - _STEADY
+        return math.ceil(least / (share - DRAWN_WHOLE * (0 < draws <= DRAWN_WHOLE * least / share)))
 
     def holds(self, unsplit: int) -> bool:
         """Whether such a step fits unsplit."""
@@ -139,13 +140,8 @@ class Allowance:
         """A share is chosen for the training step. Validation, or an epoch's short last batch, must not end the run."""
         return bool(self.budget and self.budget.share and (not trains or least <= self.customary))
 
-    def refusal(
-        self, least: int, cause: str, unsplit: int, *, draws: bool, at_most: float, partial: bool, spills: bool
-    ) -> OverBudget:
+    def refusal(self, least: int, cause: str, unsplit: int, *, partial: bool, spills: bool) -> OverBudget:
         budget, limit = self.budget or Budget(), size_text(self.limit(unsplit))
-        least = int(
-            min(self.enough_for(least, draws=draws, recorded=at_most < math.inf), math.inf if draws else at_most)
-        )
         size, share = size_text(least, up=True), math.ceil(1000 * least / max(unsplit, 1)) / 1000
         if budget.is_auto:
             start = f"only {limit} is free for this step on {self._device}"

@@ -23,6 +23,7 @@ _LARGE = 3000  # nodes and edges, about twice ResNet-50's step. A larger graph i
 # Times the unsplit step's arithmetic and traffic. Other GPUs and the data loader share the bus, so a spill is tried
 # only where recomputing would cost more than this.
 _SPILL_BEYOND = 2.5
+_MOST_EFFORT = 2_000_000  # about two seconds of it. After that, a plan that fits is not improved on
 _IN_FLIGHT = 1 / 8  # of the room, left for copies that run beside the computation
 
 
@@ -75,6 +76,8 @@ def _search(
 ) -> _Candidate | None:
     def attempt(style: Style) -> bool:
         nonlocal best
+        if best is not None and best.style.spills == spills and timeline.effort > _MOST_EFFORT:
+            return False
         found = _fitted(timeline, room * (1 - free), style, best.seconds if best else math.inf)
         found = found and found.widened(room)
         better = found is not None and (best is None or found.seconds < best.seconds)

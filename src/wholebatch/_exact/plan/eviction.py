@@ -23,6 +23,7 @@ from wholebatch._exact.plan.timeline import Timeline
 _MOST_NODES, _MOST_RUNS = 8000, 2.5  # nodes in all sweeps: so many, and so many more for each node
 # Nodes to look at in pricing evictions, for each node and edge. An unrolled loop with nothing kept takes their square.
 _MOST_LOOKS = 150
+_DRAFTING = 8  # looks, that it is worth to put a node in a sweep
 
 
 class Style(NamedTuple):
@@ -138,6 +139,7 @@ class Evictor:
             most = min(stages.nodes[index].microbatch * draft.batch // stages.nodes[index].batch for index in nodes)
             draft.microbatch = halved(draft.batch, self.style.halvings, max(most, 1))
         stages.arrange(draft)
+        self.timeline.effort += _DRAFTING * len(nodes)
         return draft
 
     def _fit(self, draft: Draft) -> bool | None:
@@ -161,10 +163,15 @@ class Evictor:
             return True
         gauge = _Gauge(self, draft, cuts)
         evicted: list[tuple[int, Draft, bool]] = []
-        while gauge.is_over() and self._looks > 0 and (found := self._cheapest()) is not None:
+        # The sweep's own inputs go before the coarse values that they would be recomputed from.
+        spares = not self.style.spills and any(x in stages.maker for x in draft.loads - self.timeline.coarse)
+        spared = self.timeline.coarse.intersection(self.stored) - draft.stores if spares else set()
+        while gauge.is_over() and self._looks > 0 and (found := self._cheapest(spared)) is not None:
             evicted.append((found[0], self.used_in[found[0]], found[1]))
             self._evict(*found)
             gauge.note(found[0])
+        for value in sorted(spared):
+            heapq.heappush(self.queue, (0.0, value))
         if not gauge.is_over():
             for value, user, spills in reversed(evicted[:-1][-8:]):  # a large one may have made room for small ones
                 if not spills:
@@ -213,12 +220,12 @@ class Evictor:
             self.seconds += self.sizes[value] / self.timeline.bus
         self._drop(value)
 
-    def _cheapest(self) -> tuple[int, bool] | None:
+    def _cheapest(self, spared: set[int]) -> tuple[int, bool] | None:
         """Scores only rise while a value waits, so each is worked out only until it is known not to be the lowest."""
         queue = self.queue
         while queue:
             _, value = heapq.heappop(queue)
-            if value not in self.stored or not (value in self.stages.maker or self.style.spills):
+            if value not in self.stored or value in spared or not (value in self.stages.maker or self.style.spills):
                 continue
             need = self._next_need(value, self.now + 1) or len(self.stages.goals)
             worth = self.sizes[value] * (need - self.now) ** self.style.patience
@@ -241,6 +248,8 @@ class Evictor:
             self.sizes[x] for x in (value, *spilled)
         ) > capacity:
             spill = math.inf
+        if value in timeline.coarse:
+            return spill, spill < math.inf
         enough, maker = min(enough, spill), stages.maker[value]
         seen, waiting, price = {maker}, [maker], timeline.again[maker] + timeline.call
         while waiting and price <= enough:
@@ -267,6 +276,7 @@ class Evictor:
                     waiting += gone
                     chain += [index] * bool(gone)
         self._looks -= len(seen)
+        timeline.effort += len(seen)
         if spill < math.inf and self.style.halos < math.inf:  # each widens the tiles of all those before it
             price = math.inf if sum(bool(stages.nodes[index].halos) for index in chain) > self.style.halos else price
         return min(price, spill), spill < price

@@ -32,8 +32,11 @@ class _Crop(NamedTuple):
 def _cropped(recorder: Recording, x: Any) -> _Crop | None:
     if not (isinstance(x, Tensor) and is_split(mark := mark_of(x))):
         return None
-    layout, view = mark.value.layout, view_of(x)
-    if layout.batch < 2 or view == layout.view or view.dtype is not layout.view.dtype or any(view[4:]) or not x.numel():
+    layout = mark.value.layout
+    if layout.batch < 2 or (x.shape, x.stride()) == layout.view[:2]:
+        return None
+    view = view_of(x)
+    if view.dtype is not layout.view.dtype or any(view[4:]) or not x.numel():
         return None
     if any(split_of(layout, view, batch) for batch in (layout.batch, *coarser_batches(layout, view)) if batch > 1):
         return None

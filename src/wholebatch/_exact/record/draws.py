@@ -11,15 +11,16 @@ import ctypes
 import hashlib
 import weakref
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from wholebatch._exact.graph.calls import Call
 from wholebatch._exact.plan.allowance import DRAWN_WHOLE
-from wholebatch._exact.record import repeats, starts
+from wholebatch._exact.record import finer, repeats, starts
 from wholebatch._exact.record.recording import Recording
-from wholebatch._exact.record.standins import is_split, mark_of, tensors_in
+from wholebatch._exact.record.standins import batch_of, is_split, mark_of, tensors_in
 from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import Operator, known_operator
 from wholebatch._torch import dispatch, regions
@@ -30,6 +31,12 @@ _EMPTY_LIKE, _MASK = torch.ops.aten.empty_like.default, torch.ops.aten.native_dr
 _ZEROS = torch.ops.aten.zeros.default
 _UNIFORM, _NORMAL = torch.ops.aten.uniform_.default, torch.ops.aten.normal_.default
 _BLIND = ("native_dropout", "rand_like", "randn_like")
+
+
+class _Drawn(NamedTuple):
+    call: Call
+    scope: weakref.ref[Any]
+    folds: bool
 
 
 def draw(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> Any:
@@ -47,23 +54,31 @@ def draw(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> 
     if whole and (result := _beside(recorder, operator, arguments, key)) is not NotImplemented:
         _remember(recorder, key, None)
         return result
-    given = arguments if whole or not known else _split_again(recorder, arguments, *known[0])
+    # Whether it is drawn by tokens or heads is remembered too, since a recomputation may meet other tensors.
+    can_fold = not whole and all(x.shape == tensors[0].shape and x.is_contiguous() for x in tensors)
+    folds = can_fold and (known[0].folds if known else all(finer.is_cut(recorder, x) for x in tensors))
+    first, names = arguments, [name for name, item in arguments.items() if folds and isinstance(item, Tensor)]
+    arguments = arguments | {name: finer.folded(recorder, arguments[name]) for name in names}
+    given = arguments if whole or not known else _split_again(recorder, arguments, known[0].call, known[0].scope)
+    start = Start((names[0], None), known[0].call.batch if known else batch_of(tensors[0])) if folds else None
     recorder.pending.seed = state
-    result = NotImplemented if whole else recorder.defer(operator, given)
-    how = None
-    if result is NotImplemented:
-        result = recorder.run_whole(operator, arguments)
-    else:
-        mark = mark_of(tensors_in([result])[0])
-        how = mark.value.maker.call, weakref.ref(mark.scope)
-        recorder.scope.ledger.fits.splits = True
-        dispatch.under(None, lambda: torch.empty(1, device=device).uniform_(generator=generator))  # the state moves on
-        for name in operator.written:
-            if given[name] is not arguments[name]:
-                recorder.call(known_operator(_COPY), {"self": arguments[name], "src": given[name]})
-                result = arguments[name] if result is given[name] else result
-    _remember(recorder, key, how)
-    return result
+    if whole or (result := recorder.defer(operator, given, start)) is NotImplemented:
+        result = recorder.run_whole(operator, first)
+        _remember(recorder, key, None)
+        return result
+    mark = mark_of(tensors_in([result])[0])
+    _remember(recorder, key, _Drawn(mark.value.maker.call, weakref.ref(mark.scope), folds))
+    recorder.scope.ledger.fits.splits = True
+    dispatch.under(None, lambda: torch.empty(1, device=device).uniform_(generator=generator))  # the state moves on
+    for name in operator.written:
+        if given[name] is not arguments[name]:
+            recorder.call(known_operator(_COPY), {"self": arguments[name], "src": given[name]})
+        if result is given[name]:
+            return first[name]
+    if not folds:
+        return result
+    results = tuple(recorder.view(y, tensors[0].shape) for y in tensors_in([result]))
+    return results if isinstance(result, tuple) else results[0]
 
 
 def _from_a_shape(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> Any:
@@ -106,6 +121,7 @@ def _is_affordable(recorder: Recording, like: list[Tensor]) -> bool:
     if options.budget is None or options.microbatch is not None:
         return False
     ledger.drawn += sum(x.nbytes for x in like)
+    ledger.first_drawn = ledger.first_drawn or ledger.drawn
     return ledger.drawn <= DRAWN_WHOLE * ledger.allowance.limit(ledger.unsplit_peak)
 
 
@@ -146,7 +162,9 @@ def _split_again(recorder: Recording, arguments: dict[str, Any], call: Any, owne
     for name, split in (splits or {"self": call.made[0].placement}).items():
         mark = mark_of(arguments[name])
         # One sequence draws at once, however its tokens are cut.
-        batch = is_split(mark) and (1 if mark.scope.grain == call.grain == 0 else mark.value.layout.batch)
+        batch = is_split(mark) and (
+            1 if mark.scope.grain == call.grain == 0 and call.batch == 1 else mark.value.layout.batch
+        )
         if not (batch and (batch, mark.scope.options) == (call.batch, scope.options)):
             recorder.pending.read([arguments[name]])
             start = Start(("self", None), call.batch, split)

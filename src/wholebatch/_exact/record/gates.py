@@ -139,14 +139,14 @@ class Gates:
         was_away = self.away
         ledger.fits.is_compiled |= compiling
         try:
-            self.inside = True
+            self.inside, self._recorder.scope.call = True, object()
             call, fit = self._enter(module, args, kwargs, compiling)
             if fit is None:
                 return unrecorded.measure(ledger, call, run, args, kwargs)
             known = unrecorded.Unrecorded(ledger, module, call, fit, self.wake)
             return unrecorded.run_call(known, module if compiling else run, args, kwargs)
         finally:
-            self.inside = False
+            self.inside, self._recorder.scope.call = False, None
             if compiling:
                 self._restore(was_away)
             elif ledger.fits.is_compiled:  # code that has been compiled passes no gate, unless the recorder is there

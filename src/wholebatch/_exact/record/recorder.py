@@ -25,8 +25,8 @@ from wholebatch._exact.record import (
     crops,
     draws,
     extensions,
+    finer,
     images,
-    logits,
     losses,
     messages,
     recurrent,
@@ -48,7 +48,7 @@ _EXPANSIONS = (
     attention.EXPANSIONS
     | batchnorm.EXPANSIONS
     | draws.EXPANSIONS
-    | logits.EXPANSIONS
+    | finer.EXPANSIONS
     | losses.EXPANSIONS
     | messages.EXPANSIONS
     | recurrent.EXPANSIONS
@@ -141,7 +141,7 @@ class Recorder(Recording):
             if (device := kwargs.get("device")) is not None and device.index is None and device.type != "cpu":
                 arguments["device"] = dispatch.under(None, _with_index, device)
             with self.pending.lock:
-                if self.scope.grain <= 0 or self.scope.ledger.vocabulary:
+                if self.scope.grain <= 0 or self.scope.ledger.finer:
                     if (result := self._within_a_sample(operator, arguments, bool(marks))) is not NotImplemented:
                         return result
                     marks = marks and marks_of(tensors_in(arguments.values()))
@@ -157,9 +157,10 @@ class Recorder(Recording):
         results."""
         if self.scope.grain == TILED:
             return tiles.expand(self, operator, arguments) if is_marked or self.pending.deferring else NotImplemented
-        if self.scope.grain:
-            return logits.by_tokens(self, operator, arguments) if is_marked else NotImplemented
-        return crops.with_crops(self, operator, arguments) if operator.name in _SHIFTED else NotImplemented
+        is_shifted = not self.scope.grain and operator.name in _SHIFTED
+        if is_shifted and (result := crops.with_crops(self, operator, arguments)) is not NotImplemented:
+            return result
+        return finer.follow(self, operator, arguments) if is_marked and self.scope.ledger.finer else NotImplemented
 
     def _join_forward(self, tensors: list[Tensor], kwargs: dict[str, Any]) -> None:
         ledger = self.scope.ledger

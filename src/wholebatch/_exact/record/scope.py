@@ -72,6 +72,8 @@ class Scope:
         self.crosses_streams = False  # or devices
         self._members: dict[int, tuple[weakref.ref[nn.Module], bool]] = {}  # whether each is the model's
         self._first, self._calls = 0, 0
+        self.call: object = None  # stands for the outermost call of the model that is running, under a budget
+        self._latest: object = None  # the same, when the first layer was last called
 
     def disown_older_nodes(self) -> None:
         self.floor: int = dispatch.under(None, nodes.unused_priorities).start  # of this block's autograd nodes
@@ -151,8 +153,9 @@ class Scope:
         """Notes where splitting may start. Returns how often the model has been called again since `settled`."""
         if not self._first:
             self._first = id(module)
-        elif self._first == id(module):
-            self._calls += 1
+        elif self._first == id(module) and not (self.call is self._latest is not None and torch.is_grad_enabled()):
+            self._calls += 1  # and not merely its first layer, as a loop over time calls a cell
+        self._latest = self.call if self._first == id(module) else self._latest
         return self._calls
 
     def settled(self) -> None:

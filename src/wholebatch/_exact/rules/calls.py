@@ -141,7 +141,7 @@ def _batches(request: Request) -> Iterator[tuple[int, int | None]]:
     batches = [start.batch] if start else [*own, *finer, *coarser]
     if grain == TILED and operator.random:
         batches = [batch for batch in batches if batch <= _MOST_DRAWS]
-    if grain or not operator.random:  # a draw for each block of tokens would be slow
+    if grain or start or not operator.random:  # a draw for each block of tokens is slow, and must be asked for
         yield from ((batch, None) for batch in dict.fromkeys(batches) if batch > max(grain, 1))
     if grain <= 0 and (split or start):
         yield from ((1, axis) for axis in (0, 1, None))

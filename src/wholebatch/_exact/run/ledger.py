@@ -107,12 +107,13 @@ class Ledger:
         self.flops = self.repeated_flops = self.spilled = 0
         self.copied = 0  # bytes of snapshots that could not share memory, and that backward will make again
         self.joined = 0  # the most bytes made whole at once for an operator, whose gradient will be whole too
+        self.first_drawn = 0  # what `drawn` was after the first draw
         self.drawn = 0  # bytes of random numbers that were drawn whole, or would be under a larger budget
         self.trains = self.looked_ahead = False
         self.whole: dict[tuple[str, str, str], int] = {}
         self.weights: set[int] = set()  # the parameters' numbers of elements
         self.samples = 0  # at its first layer
-        self.vocabulary = 0  # the width of logits that are cut finer than a sample
+        self.finer: set[tuple[int, ...]] = set()  # the last axes of what is cut finer than a sample
         self.is_tiled = False
         self.tiles_below = 0.0, 1  # the budget from which it would not be, and its samples
         self.computations: deque[Computation] = deque(maxlen=_MOST_COMPUTATIONS)
@@ -245,7 +246,7 @@ class Ledger:
     def count_shared(self, source: Tensor, copy: Tensor) -> None:
         """A lazy copy keeps the memory of `source` counted."""
         if (token := getattr(storage.storage_of(source), _TOKEN, None)) is not None:
-            setattr(storage.storage_of(copy), _TOKEN, token.shared)
+            setattr(storage.storage_of(copy), _TOKEN, getattr(token, "shared", token))  # it may be a copy itself
 
     def count_as_one(self, made: Tensor, copy: Tensor) -> None:
         """A lazy copy that may take the place of a tensor that has just been made."""

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from wholebatch._exact.graph.nodes import Graph
 from wholebatch._exact.lower.lowering import lowered
 from wholebatch._exact.lower.program import Program
-from wholebatch._exact.lower.rows.graph import fused
+from wholebatch._exact.lower.rows.graph import fused, fused_with
 from wholebatch._exact.plan import budgeted, streaming
 from wholebatch._exact.plan.allowance import NoRoomToSpill, OverBudget
 from wholebatch._exact.plan.budget import Options
@@ -23,6 +23,7 @@ from wholebatch._exact.plan.forecast import with_future
 from wholebatch._exact.plan.plans import Limits, Plan, Shortfall
 from wholebatch._exact.run import room
 from wholebatch._exact.run.ledger import Ledger
+from wholebatch._exact.run.reservation import LEAST, Stored
 from wholebatch._exact.run.values import Binding, Value, ancestors
 from wholebatch._exact.run.work import Work
 from wholebatch._kernels import backends
@@ -31,6 +32,7 @@ _SMALL = 1 / 8  # of the budget. Stored values make way for so little without a 
 _UNFORESEEN = 1 / 16  # of the budget, left free for the rest of a forward that has stopped to read a value
 _STALE = 1.15  # times its room, at which a plan is made again
 _OF_THE_SPILL = 0.8, 0.5  # of its room, to plan with in turn. An eviction is backdated, so more may wait than it sees
+_MOST_REHEARSED = 50_000  # launches. A refusal must not take minutes to be a little more exact
 _GAPS = 0.03  # of the budget, given up at the least each time that a plan leaves the allocator too many gaps
 
 
@@ -50,6 +52,7 @@ class Planner:
         self._gaps = 0  # bytes of the budget that the allocator will lose
         self._capacity = math.inf  # of the spill
         self._enough = math.inf  # a budget that is accepted, whatever its margin
+        self._is_tightest = False  # the least plan has been tried
         self._excused = False  # the plan is over the budget, and may be
         self._partial = moment.in_forward or (moment.in_backward and not moment.at_the_end)
         self._continues = ledger.trains and not (moment.in_backward and moment.at_the_end)
@@ -72,7 +75,7 @@ class Planner:
                 if emptied or isinstance(error, NoRoomToSpill) or not self._gaps:
                     raise
                 ledger.reservation.start_afresh()
-                self._gaps, emptied = 0, True
+                self._gaps, self._is_tightest, emptied = 0, False, True
                 continue
             program = self._lowered(work, plan)
             running = ledger.head_start is not None and ledger.head_start.is_running(work, program)
@@ -120,8 +123,7 @@ class Planner:
         # Even the worst gaps would not fill the budget, or it is little enough to go in those that there are.
         if 2 * (ledger.real.total() + ledger.stored_bytes + added) <= limit or program.plan.needs <= _GAPS * limit:
             return True
-        stored = {number: value.stored.on_device() for number, value in enumerate(work.values) if value.stored}
-        fits = reservation.secure(program, limit + ledger.gradients, stored, lasts=self._continues)
+        fits = reservation.secure(program, limit + ledger.gradients, _stored(work), lasts=self._continues)
         # Backward's workspaces cannot be measured yet, and are taken to be like forward's.
         return fits and not (self._continues and reservation.workspaces.largest > self._gaps)
 
@@ -163,24 +165,41 @@ class Planner:
         ledger, allowance, moment = self._ledger, self._allowance, self._moment
         # Backward will copy the same tensors again, and builds a whole gradient by adding into zeros.
         lasting = 0 if moment.in_backward else _rounded(ledger.copied + 2 * ledger.joined)
-        future = _fused(with_future(step.graph, _rounded(reserve), lasting, ledger.trains))
+        future = fused_with(
+            step.graph, with_future(step.graph, _rounded(reserve), lasting, ledger.trains), backends.state()
+        )
         size = len(step.graph.nodes)
         ledger.looked_ahead = True
         found = self._remembered(future, size, budget - taken, allowance.steady(ledger.unsplit_peak))
         if overdraft and isinstance(found, Plan):
             raise self._refusal(*overdraft)
         if isinstance(found, Shortfall):
-            least, cause = taken + found.least, self._cause(step, found, taken)
+            least, cause = taken - self._gaps + found.least, self._cause(step, found, taken)
             # No step needs more than it does unsplit, which is known once it has all been recorded.
-            if moment.in_backward and not (self._continues or overdraft or ledger.is_tiled):
+            is_recorded = moment.in_backward and not (self._continues or ledger.is_tiled)
+            if is_recorded and not overdraft:
                 self._enough = max(least, allowance.reserved(ledger.unsplit_peak))
             if allowance.budget and allowance.budget.share and moment.in_forward:
-                allowance.owed = max(allowance.owed, (least - self._gaps, cause))
+                allowance.owed = max(allowance.owed, (least, cause))
             elif overdraft or not (
                 self._enough <= allowance.limit(ledger.unsplit_peak) or allowance.excuses(least, trains=ledger.trains)
             ):
+                tightest = budgeted.plan(future, size, self._limits(found.least)) if is_recorded else found
+                if (
+                    self._gaps
+                    and isinstance(tightest, Plan)
+                    and least <= budget
+                    and not (overdraft or self._is_tightest)
+                ):
+                    self._is_tightest = True  # the gaps were those of larger plans
+                    return tightest
+                reserved = self._least_reserved(step, tightest) if is_recorded else None
+                least = least + self._gaps if reserved is None else max(least, reserved)
                 least += self._without_tiles(step.graph, least)
-                raise self._refusal(*max(overdraft or allowance.owed, (least, cause)))
+                owed = overdraft or allowance.owed
+                raise self._refusal(
+                    *max(owed, (least, cause)), is_known=reserved is not None and allowance.reserved(owed[0]) <= least
+                )
             space, self._excused = max(found.least, 0 if moment.in_forward else allowance.customary - taken), True
             found = self._remembered(future, size, space, 0)
         assert isinstance(found, Plan)
@@ -190,7 +209,7 @@ class Planner:
         """What more it would take, if the budget that is to be named would get no tiles: a sample at the widest
         operator."""
         below, samples = self._ledger.tiles_below
-        if not self._ledger.is_tiled or self._allowance.enough_for(least, draws=True) < below:
+        if not self._ledger.is_tiled or self._allowance.enough_for(least, draws=1) < below:
             return 0
         return max((x.cost.traffic + x.cost.workspace) * 2 // samples + x.cost.fixed for x in graph.nodes)
 
@@ -242,17 +261,26 @@ class Planner:
         layer, line, _, why = whole[0]
         return f"the tensors that are whole, the largest in {layer or 'the model'} at {line}, as {why}"
 
-    def _refusal(self, least: int, cause: str) -> OverBudget:
-        ledger, spills = self._ledger, self._limits(0).spill is not None
-        return self._allowance.refusal(
-            least,
-            cause,
-            ledger.unsplit_peak,
-            draws=ledger.drawn > 0,
-            at_most=self._enough,
-            partial=self._partial,
-            spills=spills,
-        )
+    def _refusal(self, least: int, cause: str, *, is_known: bool = False) -> OverBudget:
+        ledger, allowance, spills = self._ledger, self._allowance, self._limits(0).spill is not None
+        least = allowance.enough_for(least, draws=ledger.first_drawn, is_known=is_known)
+        least = int(least if ledger.drawn else min(least, self._enough))
+        return allowance.refusal(least, cause, ledger.unsplit_peak, partial=self._partial, spills=spills)
+
+    def _least_reserved(self, step: Work, plan: Plan | Shortfall) -> int | None:
+        """What the device would lose to the least plan. None if that is not known, as cuDNN's workspaces are not."""
+        ledger = self._ledger
+        if not ledger.reservation.applies(LEAST) or isinstance(plan, Shortfall):
+            return 0 if ledger.device.type == "cpu" else None
+        if any(node.call and ("convolution" in node.call.name or "rnn" in node.call.name) for node in step.graph.nodes):
+            return None
+        if sum(len(x.nodes) * x.batch // x.microbatch for x in plan.sweeps if x.batch) > _MOST_REHEARSED:
+            return None
+        return ledger.reservation.least_for(self._lowered(step, plan), _stored(step)) - ledger.gradients
+
+
+def _stored(work: Work) -> Stored:
+    return {number: value.stored.on_device() for number, value in enumerate(work.values) if value.stored}
 
 
 def _fused(graph: Graph) -> Graph:

@@ -15,18 +15,28 @@ import torch
 from torch import Tensor
 
 from wholebatch._exact.graph.recent import Recent
-from wholebatch._exact.lower.allocations import allocations
 from wholebatch._exact.lower.program import Program
 from wholebatch._exact.plan.addresses import LEAST_EXACT, PAGE, Block, growth
+from wholebatch._exact.run.allocations import allocations
 from wholebatch._exact.run.workspaces import Workspaces
 from wholebatch._torch import allocator, dispatch
 from wholebatch._torch.storage import storage_of
 
 LEAST = 64 * 2**20  # bytes. In a smaller budget the allocator's own units, of up to 20 MiB, decide what is reserved
 _UNSEEN = 2 * PAGE  # left for small tensors that no program makes, such as the updates of running statistics
+_STEPS = 64  # in each of which a segment that is too small grows by its size over this
 _MOST_STATES = 32  # of the allocator, in which each program is known to fit
 
 Stored = Mapping[int, Sequence[Tensor]]  # the micro-batches that are on the device already, by their slots
+
+
+def _blocks(device: torch.device, stored: Stored) -> tuple[list[Block], dict[Hashable, Block]] | None:
+    """Those that are free, and those of the stored micro-batches."""
+    if (found := allocator.blocks(device)) is None:
+        return None
+    blocks = {block.address: block for block in map(Block._make, found)}
+    addresses = {(slot, i): storage_of(x).data_ptr() for slot, xs in stored.items() for i, x in enumerate(xs)}
+    return [x for x in blocks.values() if x.free], {name: blocks[at] for name, at in addresses.items() if at in blocks}
 
 
 class Reservation:
@@ -84,19 +94,26 @@ class Reservation:
                 break
         return fits
 
+    def least_for(self, program: Program, stored: Stored) -> int:
+        """The least that the device can lose to it, with what it has lost to the step already."""
+        assert self._device is not None
+        self.start_afresh()
+        free, held = _blocks(self._device, stored) or ([], {})
+        events = allocations(program, self._device, self.workspaces.of)
+        size, small = max(program.plan.peak, LEAST_EXACT), growth(events, free, held)[1]
+        while growth(events, [*free, Block(-1, 0, size, False, True)], held)[0]:
+            size += size // _STEPS + PAGE
+        return self._taken + allocator.state(self._device)[0] - self._opening + size + small + _UNSEEN
+
     def _reserve(self, program: Program, device: torch.device, limit: int, stored: Stored, lasts: bool) -> bool:
-        if (found := allocator.blocks(device)) is None:
+        if (found := _blocks(device, stored)) is None:
             return True
-        blocks = {block.address: block for block in map(Block._make, found)}
-        free = [block for block in blocks.values() if block.free]
-        addresses = {(slot, i): storage_of(x).data_ptr() for slot, xs in stored.items() for i, x in enumerate(xs)}
-        held: dict[Hashable, Block] = {name: blocks[at] for name, at in addresses.items() if at in blocks}
-        events = allocations(program, device, self.workspaces.of)
+        (free, held), events = found, allocations(program, device, self.workspaces.of)
         left = max(limit - self._taken - (allocator.state(device)[0] - self._opening), 0)
         large, small = growth(events, free, held)
         size = (left - small - _UNSEEN) // PAGE * PAGE
         worthwhile = (large or lasts) and size >= LEAST_EXACT
-        if worthwhile and not growth(events, [*free, Block(len(found), 0, size, False, True)], held)[0]:
+        if worthwhile and not growth(events, [*free, Block(-1, 0, size, False, True)], held)[0]:
             # A block that is cached already would be cut instead, so those are held meanwhile.
             sizes = [*sorted((block.nbytes for block in free if block.nbytes >= size), reverse=True), size]
             with suppress(torch.OutOfMemoryError):  # the budget is more than the device has

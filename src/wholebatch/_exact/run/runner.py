@@ -56,7 +56,7 @@ class Runner:
         nodes."""
         program = self.program
         starts = self._transfers is None
-        transfers = self._transfers or Transfers(program, self.slots.spilled, self._spill)
+        transfers = self._transfers or Transfers(program, self.slots.spilled)
         self._transfers, self.slots.flags = transfers, (flags.read(False), flags.read())
         try:
             if starts:
@@ -96,6 +96,8 @@ class Runner:
 
     def _start(self, transfers: Transfers) -> None:
         program, slots = self.program, self.slots
+        if transfers.are_planned:
+            transfers.reserve(program.plan, self._spill)
         for number in program.plan.spills:
             slots.spilled[number] = Microbatches(
                 program.layouts[number], slots.stored[number].size, self._spill, program.graph.is_tiled

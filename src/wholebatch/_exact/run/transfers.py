@@ -35,7 +35,7 @@ class _InFlight(NamedTuple):
 
 
 class Transfers:
-    def __init__(self, program: Program, spilled: dict[int, Microbatches], spill: Spill) -> None:
+    def __init__(self, program: Program, spilled: dict[int, Microbatches]) -> None:
         plan = program.plan
         self._sweeps, self._layouts, self._spilled = plan.sweeps, program.layouts, spilled
         self._index = self._behind = 0
@@ -52,10 +52,8 @@ class Transfers:
         }
         self._wanted = deque(self._regions)
         self.are_planned = bool(self._wanted or plan.spills or spilled) or any(sweep.spills for sweep in plan.sweeps)
-        if self.are_planned:
-            self._reserve(plan, spill)
 
-    def _reserve(self, plan: Plan, spill: Spill) -> None:
+    def reserve(self, plan: Plan, spill: Spill) -> None:
         stages: list[Plan | Sweep] = [plan, *plan.sweeps]
         if devices := [self._layouts[number].device for stage in stages for number in stage.spills]:
             spill.reserve(devices[-1], most_spilled(stages, [layout.nbytes for layout in self._layouts]))

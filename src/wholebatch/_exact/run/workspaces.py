@@ -18,11 +18,12 @@ from wholebatch._exact.graph.calls import Read
 from wholebatch._exact.graph.layout import View
 from wholebatch._exact.graph.recent import Recent
 from wholebatch._exact.lower.operands import is_part, read_view
-from wholebatch._exact.lower.program import Number, Program, Run
+from wholebatch._exact.lower.program import Draw, Number, Program, Run
 from wholebatch._exact.plan.addresses import Block, growth
 from wholebatch._torch import allocator, flags
 
 _MOST_CALLS = 10_000
+_WIDEST = 16  # bytes, of any dtype
 _MOST_STAGED = 192 * 2**20  # bytes. It grows with the number of multiprocessors, and is 132 MiB for 128
 
 
@@ -42,7 +43,7 @@ class Workspaces:
     def measure(self, program: Program, device: torch.device) -> bool:
         """Tries each new call that there is room to try. Returns whether that has changed anything."""
         lines = (
-            line.instruction
+            line.instruction.each if type(line.instruction) is Draw else line.instruction
             for code in program.sweeps
             for body in {id(x): x for x in code.bodies.values()}.values()
             for line in body
@@ -52,7 +53,8 @@ class Workspaces:
         free = [block for block in map(Block._make, allocator.blocks(device) or ()) if block.free] if new else []
         before = allocator.state(device), list(map(self.of, new))
         for run in new:
-            sizes = [_nbytes(_view(run, read)) for read in run.call.reads] + [_nbytes(x.view) for x in run.results]
+            sizes = [_zeros_needed(run), *(_nbytes(_view(run, read)) for read in run.call.reads if read.written)]
+            sizes += [_nbytes(x.view) for x in run.results]
             sizes.append(max(self.largest if run.call.cost.flops else max(sizes, default=0), _staging(run)))
             if not growth(enumerate(sizes), free, {})[0]:
                 self._known[_key(run)] = _measured(run, device)
@@ -67,13 +69,16 @@ def _key(run: Run) -> Hashable:
 
 
 def _staging(run: Run) -> int:
-    """The most that PyTorch's sum over the positions of a channels-last tensor has been seen to take, with a margin."""
+    """For calls that take a lot, such as a sum over a channels-last tensor's positions: the most seen, with a
+    margin."""
     call = run.call
+    if "attention_backward" in call.name and run.samples:  # the queries' gradient is added up in 32 bits
+        return sum(3 * _nbytes(x.view) for x in run.results[:1])
     for_a_bias = call.name == "convolution_backward" and run.sums and call.arguments["output_mask"][2]
     if not (for_a_bias or call.name in ("sum", "mean")) or not run.samples:
         return 0
     view = _view(run, call.reads[0])
-    return min(4 * _nbytes(view), _MOST_STAGED) if len(view.shape) > 2 and view.strides[1] == 1 else 0
+    return min(4 * _nbytes(view), _MOST_STAGED) if len(view.shape) > 2 - call.sums and view.strides[1] == 1 else 0
 
 
 def _nbytes(view: View) -> int:
@@ -96,11 +101,11 @@ def _view(run: Run, read: Read) -> View:
 
 def _measured(run: Run, device: torch.device) -> tuple[int, ...]:
     call = run.call
-    if call.made[0].layout.device != device or call.random or call.blank or "rnn" in call.name:
+    if call.made[0].layout.device != device or call.blank or "rnn" in call.name:
         return ()
     # Zeros are valid as an index, a label and a probability. If a call refuses them, its cost's guess stands.
     with suppress(RuntimeError, ValueError, IndexError), flags.applied(call.flags):
-        arguments = _zeros_for(run)
+        arguments = _zeros_for(run, device)
         if call.name != "convolution_backward" or any(read.reach for read in call.reads):
             return _passing(run, arguments, device)
         masks = [[i == k for k in range(3)] for i in range(3) if arguments[-1][i]]  # each has a workspace in turn
@@ -108,8 +113,16 @@ def _measured(run: Run, device: torch.device) -> tuple[int, ...]:
     return ()
 
 
-def _zeros_for(run: Run) -> list[Any]:
+def _zeros_needed(run: Run) -> int:
+    """All that it only reads is the same zeros, so that there is room to try the largest calls too."""
+    return max((_nbytes(_view(run, read)) for read in run.call.reads if not read.written), default=0)
+
+
+def _zeros_for(run: Run, device: torch.device) -> list[Any]:
     arguments = list(run.arguments)
+    zeros = torch.zeros(-(-_zeros_needed(run) // _WIDEST) * _WIDEST, dtype=torch.uint8, device=device)
+    if run.generator is not None:
+        arguments[run.generator] = torch.Generator(device)
     read_places = iter(place for place, operand in run.operands if type(operand) is not Number)
     written_places = iter(overwrite.place for overwrite in run.overwrites)
     for place, operand in run.operands:
@@ -117,8 +130,11 @@ def _zeros_for(run: Run) -> list[Any]:
             arguments[place] = run.call.examples[operand.which]
     for read in run.call.reads:
         view = _view(run, read)
-        tensor = torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=read.device)
-        arguments[next(written_places if read.written else read_places)] = tensor.zero_()
+        if read.written or read.device != device:
+            tensor = torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=read.device).zero_()
+        else:
+            tensor = zeros.view(view.dtype).as_strided(view.shape, view.strides)
+        arguments[next(written_places if read.written else read_places)] = tensor
     return arguments
 
 

@@ -154,7 +154,7 @@ class Rehearsal:
         found = [budgeted.plan(graph, len(graph.nodes), self._limits._replace(room=-1))]
         found.append(budgeted.plan(*self._forward, self._limits._replace(room=-1)))
         least = max(shortfall.least for shortfall in found if isinstance(shortfall, Shortfall))
-        return ledger.allowance.enough_for(self.whole_bytes + least, draws=ledger.fits.splits)
+        return ledger.allowance.enough_for(self.whole_bytes + least, draws=int(ledger.fits.splits))
 
     def within(self, nbytes: int) -> Outcome | None:
         """None if that budget cannot be met."""

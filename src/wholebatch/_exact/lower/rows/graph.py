@@ -58,6 +58,15 @@ def fused(graph: Graph, state: Hashable) -> Graph:
     return with_row_kernels(graph, on)
 
 
+@functools.lru_cache(maxsize=256)
+def fused_with(graph: Graph, future: Graph, state: Hashable) -> Graph:
+    """The same for `future`, which is `graph` and a forecast. One that reads nothing changes no group."""
+    forecast = future.nodes[len(graph.nodes) :]
+    if any(node.inputs for node in forecast):
+        return fused(future, state)
+    return future if (found := fused(graph, state)) is graph else Graph(found.nodes + forecast, future.slots)
+
+
 def with_row_kernels(graph: Graph, on: Callable[[torch.device], Prepare | None]) -> Graph:
     hows = {} if graph.is_tiled else _candidates(graph, on := functools.cache(on))
     if not hows:
@@ -90,7 +99,7 @@ def _candidates(graph: Graph, on: Callable[[torch.device], Prepare | None]) -> d
         for index in linked:
             linked += [x for value in nodes[index].inputs + nodes[index].outputs for x in touching.pop(value, ())]
         lights = (light_of(call_of(nodes[index])) for index in linked)
-        if len(linked) > 1 and norms.isdisjoint(linked) and any(x is None or len(x.shape) < 4 for x in lights):
+        if linked[1:] and norms.isdisjoint(linked) and any(x is None or len(x.shape) < 4 for x in lights):
             found.update(linked)
     return {index: how for index, how in hows.items() if index in found}
 
@@ -130,8 +139,12 @@ def _condensed(
 ) -> tuple[list[Node], set[int]]:
     """With the nodes of the groups that could get no kernel. If there are any, the rest is void."""
     grouper, found, refused = Grouper(nodes, slots, hows), list(nodes), set()
-    # Alone, an operator of PyTorch's is as good as a kernel of ours.
-    groups = {group.turn: group for group in grouper.groups() if len(group.members) > 1 or group.repeats}
+    # Alone, an operator of PyTorch's is as good as a kernel of ours. Its sum over rows is not: that stages 100 MiB.
+    groups = {
+        group.turn: group
+        for group in grouper.groups()
+        if len(group.members) > 1 or group.repeats or any(group.sums.values())
+    }
     for index in (index for group in groups.values() for index in group.members):
         found[index] = _emptied(nodes[index])
     wanted = {value for value, x in enumerate(slots) if x.outlives or x.held or x.spilled or not x.split}
