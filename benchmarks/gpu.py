@@ -121,8 +121,16 @@ def by_hand(results):
             *map(beside_stock, ways),
         ]
 
-    ways = ["checkpointing", "exact in checkpointing", "accumulation", "exact in accumulation", "exact in a tenth"]
+    ways = [
+        "checkpointing",
+        "exact in checkpointing",
+        "accumulation",
+        "exact in accumulation",
+        "exact in a tenth",
+        "liger",
+    ]
     header = ["step", "stock", "checkpointing", "`exact` in that", "accumulation", "`exact` in that", "`exact` in 1/10"]
+    header.append("Liger Kernel")
     return table(header, [[title, *cells(results["by_hand"][key])] for key, title in BY_HAND.items()])
 
 

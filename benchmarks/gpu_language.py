@@ -108,7 +108,7 @@ def tiles(key):
 
 
 def by_hand(key):
-    """Stock; each way by hand, and `exact` in the memory that it reserves; and `exact` in a tenth."""
+    """Stock; each way by hand, and `exact` in the memory that it reserves; `exact` in a tenth; and Liger Kernel."""
     make, block_class = STEPS[key]
     model, batch, figures = comparing(make)
     figures()
@@ -123,6 +123,11 @@ def by_hand(key):
     budgets = {name: found[name]["reserved_mib"] for name in found if name != "stock"}
     budgets["a quarter"] = found["stock"]["reserved_mib"] // 4
     budgets["a tenth"] = found["stock"]["reserved_mib"] // 10
-    return found | {
-        f"exact in {name}": figures(memory=budget) | {"budget_mib": budget} for name, budget in budgets.items()
-    }
+    for name, budget in budgets.items():
+        found[f"exact in {name}"] = figures(memory=budget) | {"budget_mib": budget}
+    if key.startswith("llama"):  # last, since it patches the model and transformers for good
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama(model=model)
+        found["liger"] = figures()
+    return found

@@ -86,6 +86,12 @@ MUTATIONS = {
         "",
         "exact/test_repeats.py",
     ),
+    "the order of a row kernel's rows": (
+        "_exact/lower/rows/groups.py",
+        "axes == wanted and ",
+        "",
+        "exact/test_rows.py::test_random_programs_under_random_plans",
+    ),
     "a halo left out of a sum": (
         "_exact/lower/tiles.py",
         "self._at(core, item",

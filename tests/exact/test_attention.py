@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import wholebatch as wb
 from support.twins import FORMS
+from wholebatch._exact.run import ahead
 
 KERNEL = "_scaled_dot_product_efficient_attention"
 
@@ -96,3 +97,18 @@ def test_frames_that_were_folded_in_front_and_then_made_whole(learned_query, bat
         total.backward()
     torch.testing.assert_close((x * x.grad).sum(), total)
     assert 4 in batches
+
+
+def test_backward_has_its_seed_when_it_is_launched_as_it_is_recorded(batches, monkeypatch):
+    monkeypatch.setattr(ahead, "DEVICES", {"cpu"})
+    monkeypatch.setattr(ahead, "_LINES_AT_ONCE", 1)
+    model, early = nn.Sequential(*(Attention() for _ in range(24))), []
+    for _ in range(3):
+        x = torch.randn(16, 64, 16, dtype=torch.float64, requires_grad=True)
+        with wb.exact(model, 4, memory="1GiB"):
+            total = model(x).sum()
+            early.append(len(batches))
+            total.backward()
+        torch.testing.assert_close((x * x.grad).sum(), total)
+        batches.clear()
+    assert early[0] == 0 < early[-1]

@@ -7,7 +7,9 @@ import re
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import torch
 import triton
@@ -15,11 +17,14 @@ from triton.backends.compiler import GPUTarget
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import wholebatch as wb
 from kernel.formulas import Builder
+from wholebatch._exact.lower.rows.graph import with_row_kernels
+from wholebatch._exact.run import planning
 from wholebatch._kernels import triton_passes as passes
 from wholebatch._kernels import triton_statistics
 from wholebatch._kernels.formula import NUMBER, OPERATORS
-from wholebatch._kernels.fused import kernel, launch, source, tiling
+from wholebatch._kernels.fused import kernel, launch, rows, source, tiling
 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
 # With `planar`, and whether the dense axis is a multiple of 128 bits.
@@ -78,6 +83,35 @@ def compiled(formula, shape, planar, target):
     return launch.binary_of(launch.function_of(text), text.signature, {}, text.aligned, target)
 
 
+def row_formulas():
+    """Those of a Llama's step and a GPT-2's under autocast, at widths that fill a tile, or are looped over."""
+    import transformers
+
+    for family, hidden in (("llama", 4096), ("gpt2", 768)):
+        sizes = {"num_hidden_layers": 1, "hidden_size": hidden, "num_attention_heads": hidden // 64, "vocab_size": 9001}
+        config = transformers.AutoConfig.for_model(
+            family, **sizes, intermediate_size=256, bos_token_id=0, eos_token_id=0
+        )
+        model, ids, found = transformers.AutoModelForCausalLM.from_config(config).eval(), torch.zeros(2, 8).long(), {}
+
+        def noting(graph, *_, found=found):
+            with_row_kernels(graph, lambda _: lambda formula, rows, width: found.setdefault((formula, width), True))
+            raise KeyboardInterrupt  # which computes nothing
+
+        with mock.patch.object(planning, "fused", noting), suppress(KeyboardInterrupt), wb.exact(model, 1):
+            with torch.autocast("cpu"):
+                loss = model(ids, labels=ids, use_cache=False).loss
+            loss.backward()
+        assert found
+        yield from found
+
+
+def compiled_rows(formula, width, target):
+    text = rows.source.source_of(formula, tile := rows.tile_for(formula, width), False)
+    options = launch.Options(tile.threads, False)  # an assertion's message is passed on the stack, like a spill
+    return launch.binary_of(launch.function_of(text), text.signature, {}, text.aligned, target, options)
+
+
 def others(target):
     """The kernels that are not formulas, with the signatures that their callers give."""
     launch.launcher = lambda function, signature, _, **known: launch.binary_of(function, signature, known, (), target)
@@ -110,6 +144,7 @@ def is_contracted(target):
 def main(name):
     target, faults = GPUTarget(*TARGETS[name]), 0
     binaries = [(compiled(formula, shape, planar, target), shape, wide) for formula, shape, planar, wide in formulas()]
+    binaries += [(compiled_rows(*each, target), each[1], each[0].vector > 1) for each in row_formulas()]
     for binary, shape, must_be_wide in binaries + [(binary, "", False) for binary in others(target)]:
         registers, spills, wide, atomic = inspected(binary)
         notes = ["SPILLS"] * bool(spills) + ["ATOMIC"] * bool(atomic) + ["NARROW LOADS"] * (must_be_wide and not wide)

@@ -8,9 +8,11 @@ import torch
 import wholebatch as wb
 from nullgpu.clock import Clock
 from nullgpu.device import counters
+from nullgpu.measure import Peaks
 from nullgpu.training import Training
 from wholebatch._exact.plan import addresses
 from wholebatch._exact.record import cursor
+from wholebatch._exact.run.ledger import ledger_of
 from wholebatch._torch import allocator
 
 pytestmark = pytest.mark.null_gpu
@@ -84,3 +86,63 @@ def test_the_model_of_the_allocator_reserves_what_the_allocator_does(seed):
         tensors[name] = torch.empty(nbytes, dtype=torch.uint8, device=device) if nbytes else None
     # Which of two equal blocks is taken depends on the addresses of segments that do not exist yet.
     assert sum(addresses.growth(events, free, {})) == pytest.approx(torch.cuda.memory_reserved() - before, rel=0.02)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_language_model_beats_accumulation_in_its_memory(family):
+    import transformers
+
+    sizes = {"hidden_size": 512, "num_hidden_layers": 3, "num_attention_heads": 8, "vocab_size": 16000}
+    config = transformers.AutoConfig.for_model(family, **sizes, intermediate_size=2048, bos_token_id=0, eos_token_id=0)
+    with torch.device("cuda"):
+        model, ids = transformers.AutoModelForCausalLM.from_config(config).train(), torch.zeros(8, 1024).long()
+
+    def step(parts):
+        for part in parts:
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = model(part, labels=part, use_cache=False).loss
+            loss.backward()
+        model.zero_grad()
+
+    def exact():
+        with wb.exact(model, memory=budget):
+            step([ids])
+
+    step(ids[:1, None])
+    peaks = Peaks(model)
+    by_hand, budget = steady(lambda: step(ids.split(1))), peaks.reserved
+    peaks = Peaks(model)
+    ours = steady(exact)
+    assert peaks.reserved <= 1.02 * budget
+    assert wb.explain(model).flops_ratio == 1
+    assert ours["launches"] <= 0.4 * by_hand["launches"]
+    assert ours["moved_gb"] <= 0.5 * by_hand["moved_gb"]
+    assert not [name for name in ours["kernel_ms"] if any(word in name for word in ("softmax", "nll", "norm", "pow"))]
+
+
+def test_a_step_that_is_one_sweep_begins_before_backward_is_recorded():
+    model = torch.nn.Sequential(*(x for _ in range(40) for x in (torch.nn.Linear(256, 256), torch.nn.GELU()))).cuda()
+    x, early = torch.empty(64, 512, 256, device="cuda"), []
+    for _ in range(3):
+        before = counters()["launches"]
+        with wb.exact(model, memory=GIB // 2):
+            loss = model(x).square().mean()
+            early.append(counters()["launches"] - before)
+            loss.backward()
+        model.zero_grad()
+    assert early[0] < 10
+    assert early[-1] >= 64
+
+
+def test_a_loop_over_time_is_planned_once():
+    class Loop(torch.nn.LSTMCell):
+        def forward(self, x):
+            state = None
+            for step in x.unbind(1):
+                state = super().forward(step, state)
+            return state[0]
+
+    model = Loop(256, 256).cuda()
+    with wb.exact(model, memory=GIB // 8), torch.autocast("cuda", torch.bfloat16):
+        model(torch.empty(2048, 24, 256, device="cuda")).sum().backward()
+    assert len(ledger_of(model).summary.computations) == 1

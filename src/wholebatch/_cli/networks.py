@@ -69,3 +69,20 @@ class Sequences(nn.Module):
             h = h + F.grid_sample(torch.stack((h, h.sin()), 1), grid, align_corners=True).transpose(1, 2).flatten(2)
         y: Tensor = self.norms[1](self.last(h).mT)
         return y
+
+
+class Tokens(nn.Module):
+    """What a language model does between its products, down to each token's loss. It takes (N, length, 32)."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.gated, self.head = nn.Linear(32, 32), nn.Linear(32, 64), nn.Linear(32, 8200)
+        self.norms = nn.Sequential(nn.LayerNorm(32), nn.RMSNorm(32, 1e-6))
+
+    def forward(self, x: Tensor) -> Tensor:
+        heads = self.norms[0](self.first(x)).unflatten(2, (2, 16)).transpose(1, 2)
+        turned = heads * 0.8 + torch.cat((-heads[..., 8:], heads[..., :8]), -1) * 0.6
+        gate, value = self.gated(turned.transpose(1, 2).flatten(2)).chunk(2, -1)
+        logits = self.head(self.norms[1](x + F.silu(gate) * value)).flatten(0, 1)
+        labels = torch.arange(len(logits), device=x.device) * 683 % logits.shape[1]
+        return F.cross_entropy(logits, labels, reduction="none").view(x.shape[:2])

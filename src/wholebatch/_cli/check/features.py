@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import wholebatch as wb
 from wholebatch._cli.check.results import Forward, Result, attempted, compared, full_precision, oracle, outcome, skipped
-from wholebatch._cli.networks import Sequences, randomised, resnet
+from wholebatch._cli.networks import Sequences, Tokens, randomised, resnet
 from wholebatch._cli.text import first_line
 from wholebatch._exact.run.spill.lanes import lanes_of
 from wholebatch._kernels.moments import widest
@@ -136,6 +136,8 @@ def _cases(folder: str) -> Iterator[Case]:
     yield Case("Exact, micro-batches of 1", network, pictures, lambda m, x: wb.Exact(m, 1)(x))
     for kind in ("attention", "GRU", "LSTM", "grid_sample"):
         yield Case(f"exact, {kind} and RMSNorm", functools.partial(Sequences, kind), (8, 12, 32), split)
+    yield Case("exact, tokens", Tokens, (4, 2, 32), split)
+    yield Case("exact, tokens, bfloat16", Tokens, (4, 2, 32), split, dtype=torch.bfloat16, autocast=True)
     attention = functools.partial(Sequences, "attention")
     yield Case("exact, attention, bfloat16", attention, (8, 12, 32), split, dtype=torch.bfloat16, autocast=True)
 

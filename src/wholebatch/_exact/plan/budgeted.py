@@ -35,7 +35,9 @@ def plan(graph: Graph, real: int, limits: Limits) -> Plan | Shortfall:
     if max(ample.peaks(), default=0) <= limits.room:
         return ample.plan(limits.room)
     best, timelines = _search(timeline, limits.room, spills=False), [timeline]
-    if (best is None or graph.is_tiled or any(node.batch == 1 for node in graph.nodes)) and timeline.has_long_sweeps:
+    is_one = graph.is_tiled or any(node.batch == 1 for node in graph.nodes)
+    is_poor = best is None or (timeline.coarse and best.work > 1.01 * sum(timeline.seconds))
+    if (is_poor or is_one) and timeline.has_long_sweeps:
         timelines.append(Timeline(graph, real, limits, cuts_of(graph, timeline.stages.fleeting)))
         found = [_search(timelines[-1], limits.room, spills=False), best]
         best = min(filter(None, found), key=lambda candidate: candidate.seconds, default=None)

@@ -9,6 +9,7 @@ fix the sweeps, and what is left to plan is which values wait from one to anothe
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -55,7 +56,7 @@ class Stages:
     """With `recuts`, nodes of different batches (frames and videos, say) never share a sweep.
 
     Nodes from `later` on come after all the others. Each of the `cuts` begins a stage too, and then so does going
-    between whole samples and their rows.
+    between whole samples and their rows. With `joins`, work that is cut finer than a sample shares its samples' sweep.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class Stages:
         later: int | None = None,
         cuts: Collection[int] = (),
         fleeting: Fleeting | None = None,
+        joins: bool = False,
     ) -> None:
         self.fleeting = fleeting or {}
         self.nodes, self.slots, self._is_tiled = graph.nodes, graph.slots, graph.is_tiled
@@ -73,7 +75,7 @@ class Stages:
         self.splits = [tuple(value for value in node.inputs if self.slots[value].split) for node in self.nodes]
         self.recut: set[int] = set()  # split values that a sweep is run for: a cut follows, or other micro-batches
         self.crossing: set[int] = set()  # values read at a later stage of the same pass, forward or backward
-        self.goals = self._goals(self._postponed(self._stages(recuts, later, cuts), later))
+        self.goals = self._goals(self._postponed(self._stages(recuts, later, cuts), later), joins)
 
     def _stages(self, recuts: bool, later: int | None, cuts: Collection[int]) -> list[int]:
         """For each node, how many sums over the batch lie on the longest path to it."""
@@ -114,11 +116,14 @@ class Stages:
             first |= {value: min(stages[index], first.get(value, stages[index])) for value in node.inputs}
         return stages
 
-    def _goals(self, stages: list[int]) -> list[Goal]:
-        groups = defaultdict(list)
+    def _goals(self, stages: list[int], joins: bool) -> list[Goal]:
+        groups, batches = defaultdict(list), {node.batch for node in self.nodes if node.outputs} - {0}
+        samples = min(batches) if joins and math.gcd(*batches) == min(batches) > 1 else 0
         for index, node in enumerate(self.nodes):
             if not node.batch or any(not self.slots[value].split or value in self.recut for value in node.outputs):
-                groups[stages[index], node.batch, node.microbatch if node.batch else 0].append(index)
+                groups[
+                    stages[index], node.batch and (samples or node.batch), node.microbatch if node.batch else 0
+                ].append(index)
         return [
             Goal(
                 batch,

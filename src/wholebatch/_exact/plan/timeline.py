@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from wholebatch._exact.graph.nodes import Graph
+from wholebatch._exact.plan.coarse import coarse_in
 from wholebatch._exact.plan.fleeting import fleeting_in
 from wholebatch._exact.plan.footprint import Footprint
 from wholebatch._exact.plan.plans import Limits
@@ -36,7 +37,10 @@ class Timeline:
 
     def __init__(self, graph: Graph, real: int, limits: Limits, cuts: Collection[int] = ()) -> None:
         fleeting = fleeting_in(graph) if limits.fused else {}
-        self.stages = stages = Stages(graph, recuts=False, later=real, cuts=cuts, fleeting=fleeting)
+        self.coarse = set(following := coarse_in(graph))
+        self.stages = stages = Stages(
+            graph, recuts=False, later=real, cuts=cuts, fleeting=fleeting, joins=bool(following) and not cuts
+        )
         self.nodes, self.slots, self.limits = graph.nodes, graph.slots, limits
         self.graph, self.is_tiled = graph, graph.is_tiled
         self.footprint = Footprint(stages, limits.gradients)
@@ -54,51 +58,20 @@ class Timeline:
         for index, values in enumerate(stages.splits):
             for value in values:
                 self.readers[value].append(index)
-        self.coarse = set() if self.is_tiled else self._find_coarse()
         self.size = len(self.nodes) + sum(map(len, stages.splits))  # which planning takes time in proportion to
         self.effort = 0  # nodes that evictors have looked at
         self.needs: dict[int, list[int]] = defaultdict(list)
         self.born: dict[int, int] = {}  # when each node first runs
         self.waits: set[int] = set()  # values that wait for something that is not forecast
         self._keep_everything()
-        for value in self.coarse:
-            self.needs[value] = sorted({time for x in self._following(value) for time in self.needs[x]})
+        for value, served in following.items():
+            self.needs[value] = sorted({time for x in served for time in self.needs[x]})
         backward = Counter(now for index, now in self.born.items() if self.nodes[index].backward)
-        self.has_long_sweeps = bool(cuts) or max(backward.values(), default=0) > _LONG  # or had, before the cuts
+        self.has_long_sweeps = (
+            bool(cuts or following) or max(backward.values(), default=0) > _LONG
+        )  # or had, before the cuts
         self._sources: dict[bool, dict[int, list[int]]] = {}
         self.reach = self._reach()
-
-    def _find_coarse(self) -> set[int]:
-        """The values that are read in finer parts than they are made in, if that is for something far larger, as a
-        sample's queries are for each head's scores. A sweep that recomputed one would take whole samples too."""
-        nodes = self.nodes
-        pairs = [
-            (value, nodes[reader])
-            for value, maker in self.stages.maker.items()
-            for reader in self.readers[value]
-            if nodes[reader].batch and nodes[maker].batch % nodes[reader].batch
-        ]
-        matters = any(self._dwarfs(x, value) for value, node in pairs for x in node.inputs + node.outputs)
-        # What is gathered from such parts is no better recomputed, in a sweep of whole samples.
-        gathered = [
-            value
-            for value, maker in self.stages.maker.items()
-            if any(self._dwarfs(x, value) for x in nodes[maker].inputs)
-            and any(nodes[reader].batch % nodes[maker].batch for reader in self.readers[value])
-        ]
-        return {*(value for value, _ in pairs), *gathered} if matters else set()
-
-    def _following(self, value: int) -> list[int]:
-        """A coarse value, and the larger ones that follow from it in finer parts."""
-        maker, found = self.nodes[self.stages.maker[value]], [value]
-        for source in found:
-            for node in map(self.nodes.__getitem__, self.readers[source]):
-                if node.batch and maker.batch % node.batch:
-                    found += [x for x in node.outputs if self._dwarfs(x, value) and x not in found]
-        return found
-
-    def _dwarfs(self, large: int, small: int) -> bool:
-        return self.slots[large].split and self.slots[large].nbytes >= 2 * self.slots[small].nbytes
 
     def _seconds(self, index: int, flops: int) -> float:
         return max(

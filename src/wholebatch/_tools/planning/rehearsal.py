@@ -14,6 +14,7 @@ from wholebatch._exact.block import Block, Directory, options_for
 from wholebatch._exact.graph.calls import Cost
 from wholebatch._exact.graph.nodes import Graph
 from wholebatch._exact.lower.extents import extents_of, halo_flops
+from wholebatch._exact.lower.rows.graph import with_row_kernels
 from wholebatch._exact.plan import budgeted
 from wholebatch._exact.plan.budget import Budget
 from wholebatch._exact.plan.forecast import with_future
@@ -118,7 +119,7 @@ class Rehearsal:
             del outputs
             loss.backward()
         except _Recorded as recorded:
-            self.graph, self.whole_bytes = self._adapted(recorded.args[0].graph), self._ledger.real.total()
+            self.graph, self.whole_bytes = self._fused(self._adapted(recorded.args[0].graph)), self._ledger.real.total()
             self._limits = room.limits_of(options, self._ledger, 0)
         finally:
             block.__exit__(KeyboardInterrupt)  # which computes nothing
@@ -135,12 +136,16 @@ class Rehearsal:
         nodes = tuple(node._replace(cost=_on_a_gpu(node.cost)) for node in graph.nodes)
         return Graph(nodes, graph.slots) if self._for_a_gpu else graph
 
+    def _fused(self, graph: Graph) -> Graph:
+        """With the row kernels that a GPU would have. None is compiled."""
+        return with_row_kernels(graph, lambda _: lambda *_: True) if self._for_a_gpu else graph
+
     def _forecast(self, pending: _Unrun, outputs: list[Tensor]) -> tuple[Graph, int]:
         """What `Exact` would plan as forward returns."""
         ledger = self._ledger
         wanted = list(dict.fromkeys(mark.value for mark in map(mark_of, outputs) if is_split(mark)))
         work = Work(ancestors([*wanted, *ledger.live_values()], pending.due()), wanted, self._scope.options, ledger)
-        return with_future(self._adapted(work.graph), 0, ledger.copied, True), len(work.graph.nodes)
+        return self._fused(with_future(self._adapted(work.graph), 0, ledger.copied, True)), len(work.graph.nodes)
 
     def gets_tiles(self, nbytes: int) -> bool:
         """Whether a run under that budget would."""

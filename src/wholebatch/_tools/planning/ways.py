@@ -121,7 +121,7 @@ class Ways:
         for sweep in sweeps:
             parts = -(-sweep.batch // sweep.microbatch) if sweep.batch else 1
             for node in map(nodes.__getitem__, sweep.nodes):
-                share = _FUSED if node.cheap and sweep.batch else 1
+                share = _FUSED if node.cheap and sweep.batch and not node.kernel else 1
                 device += parts * self._seconds(
                     node.cost.flops / parts, share * node.cost.traffic / parts + node.cost.shared
                 )
