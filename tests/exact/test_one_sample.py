@@ -503,3 +503,26 @@ def test_the_hidden_layers_of_a_few_sequences_are_cut_along_them(samples):
     )
     report = fits(1 / 4 / samples, model, on(randn(samples, 1024, 16) / 4))
     assert report.peak_bytes < 3 * 1024 * 112 * 8  # of the six that one sample's backward holds
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def wide():
+    return repeated(lambda: [Residual(nn.Linear(16, 256), nn.Tanh(), nn.Linear(256, 16))], 3)
+
+
+@pytest.mark.parametrize("shape", [(1, 1536, 16), (3, 512, 16), (24, 64, 16)], ids=str)
+def test_the_gradient_of_a_plain_sum_is_split_too(shape):
+    assert not fits(1 / 5, wide(), lambda model: model(randn(*shape)).sum().backward()).whole
+
+
+@pytest.mark.parametrize("shape", [(3, 512, 16), (64, 32, 16), (256, 8, 16)], ids=str)
+def test_the_least_budget_works_whether_or_not_it_would_get_finer_cuts(shape):
+    model, step = wide().double(), on(randn(*shape))
+    with pytest.raises(wb.WholebatchError, match="cannot be met") as refusal, wb.exact(model, memory=2048):
+        step(model)
+    least = parse(re.search(r'memory="(.*?)"', str(refusal.value))[1]).nbytes
+    assert held(model, step, wb.exact(model, memory=least)) <= 1.02 * least

@@ -119,6 +119,7 @@ MIDDLES = {
     "joined": (lambda m, h: torch.cat((h.exp(), h.sum(-1, True), h[..., 1:4] * 2), -1).sigmoid(), {"cat"}),
     "spread": (lambda m, h: h.mean(-1, True).expand_as(h).mul(2).sum(-1, True) * h, {"sum", "mean"}),
     "about the batch's mean": (lambda m, h: (h * 2 - (h * h).sum((0, 1)) / 15).tanh(), {"tanh"}),
+    "one column": (lambda m, h: (h.mean(-1, True) * 2)[..., -1:] * h, {"pad"}),
     "gaps": (lambda m, h: (h * like(h, 5, 3, 2 * h.shape[-1])[..., ::2] + like(h, 9, 3, 1)[4:] * h).tanh(), {"tanh"}),
     "misaligned": (lambda m, h: (h * like(h, h.numel() + 1)[1:].view(h.shape)).tanh(), {"tanh"}),
 }
@@ -177,6 +178,12 @@ def test_cross_entropy(classes, options, launched):
     agrees(Around(classified(labels, **options), classes), tokens(3, 2))
     assert "exponentials" in names(launched)
     assert "weight" in options or {"pick", "hot"} <= names(launched).keys()
+
+
+def test_a_norm_that_is_too_wide_to_hold(launched):
+    width = row_formula.WIDEST_HELD + 8
+    agrees(Around(lambda m, h: F.layer_norm(h * 2, (width,), m.weight, m.bias), width), tokens(3, 1))
+    assert "rsqrt" in names(launched)
 
 
 def test_the_logits_become_their_gradient_in_one_kernel(launched):

@@ -140,7 +140,9 @@ class Allowance:
         """A share is chosen for the training step. Validation, or an epoch's short last batch, must not end the run."""
         return bool(self.budget and self.budget.share and (not trains or least <= self.customary))
 
-    def refusal(self, least: int, cause: str, unsplit: int, *, partial: bool, spills: bool) -> OverBudget:
+    def refusal(
+        self, least: int, cause: str, unsplit: int, *, partial: bool, forecast: bool, spills: bool
+    ) -> OverBudget:
         budget, limit = self.budget or Budget(), size_text(self.limit(unsplit))
         size, share = size_text(least, up=True), math.ceil(1000 * least / max(unsplit, 1)) / 1000
         if budget.is_auto:
@@ -151,6 +153,7 @@ class Allowance:
             start = f"a budget of {given} cannot be met"
             remedies = [f'Pass memory="{size.replace(" ", "")}"', *[f"memory={min(share, 1.0)}"] * (budget.share > 0)]
         rest = " That is for the step up to here, where values are needed: the rest may need more." * partial
+        rest = rest or " Backward is outside the block, so its part of that is a forecast." * forecast
         spill = " A spill directory may lower it." * (not spills)
         need = f"The least that would do is {size}, which is set by {cause}.{rest}"
         return OverBudget(f"{start}. {need} {', or '.join(remedies)}.{spill}")

@@ -7,6 +7,8 @@ too.
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from wholebatch._exact.graph.nodes import Graph, Node
 
 Coarse = dict[int, list[int]]  # each value, with itself and the far larger ones that follow from it in finer parts
@@ -43,3 +45,16 @@ def coarse_in(graph: Graph) -> Coarse:
         if any(dwarfs(x, value) for x in maker.inputs) and any(node.batch % maker.batch for node in readers[value])
     ]
     return {value: following(value) for value in (*cut, *gathered)}
+
+
+def by_samples(graph: Graph, shapes: Collection[tuple[int, ...]], samples: int) -> Graph:
+    """As it would be if nothing that ends in those shapes were cut finer than a sample. It is only for planning."""
+
+    def is_cut(node: Node) -> bool:
+        layouts = (graph.slots[value].layout for value in node.inputs + node.outputs)
+        found = [x.view.shape[1:] for x in layouts if x is not None and x.view.shape[1:] in shapes]
+        # One sequence is in blocks of tokens in any case, but for its dropout.
+        return any(samples > 1 or len(shape) > 1 or (node.call and node.call.random) for shape in found)
+
+    nodes = (node._replace(batch=samples) if node.batch > samples and is_cut(node) else node for node in graph.nodes)
+    return Graph(tuple(nodes), graph.slots)

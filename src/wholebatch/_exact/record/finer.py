@@ -38,9 +38,9 @@ def _crowds(recorder: Recording, shape: tuple[int, ...], numel: int, x: Tensor, 
     nbytes = numel * (_LOGIT_BYTES if logits else _BYTES) * max(x.itemsize // 4, 1)
     # Early in a forward, a share is of only what has been recorded so far.
     is_roomy = not logits and budget.share * ledger.samples > _CROWDS
-    left = ledger.allowance.limit(ledger.unsplit_peak) - ledger.real.total()
-    if crowds := not is_roomy and nbytes >= _CROWDS * left:
-        ledger.finer.add(shape)
+    below = ledger.real.total() + nbytes / _CROWDS
+    if crowds := not is_roomy and ledger.allowance.limit(ledger.unsplit_peak) <= below:
+        ledger.finer[shape] = below
     return crowds
 
 
@@ -56,13 +56,16 @@ def _by_tokens(recorder: Recording, operator: Operator, arguments: dict[str, Any
     ):
         return NotImplemented
     others = [item for name, item in arguments.items() if name != key]
-    if scope.options.budget is None or any(map(batch_of, others)) or x.dim() != 2 or not x.is_contiguous():
+    if scope.options.budget is None or any(map(batch_of, others)) or x.dim() != 2 or x.stride(0) not in (0, x.shape[1]):
         return NotImplemented
     if not batch_of(x):  # it is the first layer
         start = recorder.start_at_layer(key, x)
         finer = start and start.split == Split(0) and _in_blocks(recorder, key, x, start.batch, weight)
-        return recorder.call(operator, arguments, finer or start) if start else NotImplemented
-    start = mark_of(x).value.layout.outer == 1 and _in_blocks(recorder, key, x, batch_of(x), weight)
+        start = start._replace(batch=finer.batch) if start and finer else start
+        return recorder.call(operator, arguments, start) if start else NotImplemented
+    start = (
+        x.is_contiguous() and mark_of(x).value.layout.outer == 1 and _in_blocks(recorder, key, x, batch_of(x), weight)
+    )
     return recorder.defer(operator, arguments, start) if start else NotImplemented
 
 
@@ -86,7 +89,7 @@ def _by_heads(recorder: Recording, operator: Operator, arguments: dict[str, Any]
     rows, columns, finer = left.shape[1], right.shape[2], scope.ledger.finer
     are_scores = rows * columns >= _WIDER * (rows + columns) * left.shape[2]
     makes = are_scores and _crowds(recorder, (rows, columns), heads // samples * rows * columns, left)
-    reads = any(batch_of(x) == heads and {x.shape[1:], x.shape[:0:-1]} & finer for x in (left, right))
+    reads = any(batch_of(x) == heads and {x.shape[1:], x.shape[:0:-1]} & finer.keys() for x in (left, right))
     if not (makes or reads):
         return NotImplemented
     given = {key: x if _has_heads_apart(x) else _rejoined(recorder, x) for key in keys for x in [arguments[key]]}

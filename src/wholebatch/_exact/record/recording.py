@@ -67,6 +67,8 @@ class Recording(dispatch.Mode):
         if start is None or not self.is_open():
             return None
         module = running_module()
+        if module is None and key == "self" and x.dim() == 2 and not x.stride(0):
+            return self._start_at_a_broadcast(x)
         if module is None or not self.scope.owns(module) or not starts.is_allowed(x.device):
             return None
         if isinstance(module, nn.MultiheadAttention) and x.dim() == 2 and start.batch < len(x):
@@ -98,6 +100,18 @@ class Recording(dispatch.Mode):
             start = starts.by_rows(start, x)
         scope.note_batch(start.batch)
         return start
+
+    def _start_at_a_broadcast(self, x: Tensor) -> Start | None:
+        """The gradient of a `sum`, as the rows of a linear layer. A residual connection hands it on as it is."""
+        samples, found = self.scope.ledger.samples, self.pending.backward()
+        is_ours = found is not None and nodes.running() in found.ours and starts.is_allowed(x.device)
+        if (
+            not (is_ours and samples and self.scope.grain in (0, 1) and samples in self.scope.batches)
+            or len(x) % samples
+        ):
+            return None
+        start = Start(("self", None), samples, grows=True)
+        return start if samples > 1 else starts.by_rows(start, x)._replace(grows=True)
 
     def consider_tiles(self, x: Tensor, layer: nn.Module | None, dtype: torch.dtype) -> bool:
         """At the step's first layer, or for one sample at any. Returns whether the step is tiled."""

@@ -113,7 +113,8 @@ class Ledger:
         self.whole: dict[tuple[str, str, str], int] = {}
         self.weights: set[int] = set()  # the parameters' numbers of elements
         self.samples = 0  # at its first layer
-        self.finer: set[tuple[int, ...]] = set()  # the last axes of what is cut finer than a sample
+        # For the last axes of what is cut finer than a sample: the budget above which it would not be.
+        self.finer: dict[tuple[int, ...], float] = {}
         self.is_tiled = False
         self.tiles_below = 0.0, 1  # the budget from which it would not be, and its samples
         self.computations: deque[Computation] = deque(maxlen=_MOST_COMPUTATIONS)

@@ -19,6 +19,7 @@ from wholebatch._exact.lower.rows.graph import fused, fused_with
 from wholebatch._exact.plan import budgeted, streaming
 from wholebatch._exact.plan.allowance import NoRoomToSpill, OverBudget
 from wholebatch._exact.plan.budget import Options
+from wholebatch._exact.plan.coarse import by_samples
 from wholebatch._exact.plan.forecast import with_future
 from wholebatch._exact.plan.plans import Limits, Plan, Shortfall
 from wholebatch._exact.run import room
@@ -196,6 +197,7 @@ class Planner:
                 reserved = self._least_reserved(step, tightest) if is_recorded else None
                 least = least + self._gaps if reserved is None else max(least, reserved)
                 least += self._without_tiles(step.graph, least)
+                least += self._without_finer_cuts(future, size, found.least, least)
                 owed = overdraft or allowance.owed
                 raise self._refusal(
                     *max(owed, (least, cause)), is_known=reserved is not None and allowance.reserved(owed[0]) <= least
@@ -212,6 +214,15 @@ class Planner:
         if not self._ledger.is_tiled or self._allowance.enough_for(least, draws=1) < below:
             return 0
         return max((x.cost.traffic + x.cost.workspace) * 2 // samples + x.cost.fixed for x in graph.nodes)
+
+    def _without_finer_cuts(self, graph: Graph, real: int, room: int, least: int) -> int:
+        """The same, for what would no longer be cut finer than a sample. With those cuts the plan needs `room`."""
+        ledger = self._ledger
+        named = self._allowance.enough_for(least, draws=ledger.first_drawn)
+        if not (shapes := [shape for shape, below in ledger.finer.items() if named > below]):
+            return 0
+        found = budgeted.plan(by_samples(graph, shapes, ledger.samples), real, self._limits(room))
+        return found.least - room if isinstance(found, Shortfall) else 0
 
     def _remembered(self, graph: Graph, real: int, space: int, slack: int) -> Plan | Shortfall:
         key = graph, real, self._limits(0)
@@ -265,7 +276,9 @@ class Planner:
         ledger, allowance, spills = self._ledger, self._allowance, self._limits(0).spill is not None
         least = allowance.enough_for(least, draws=ledger.first_drawn, is_known=is_known)
         least = int(least if ledger.drawn else min(least, self._enough))
-        return allowance.refusal(least, cause, ledger.unsplit_peak, partial=self._partial, spills=spills)
+        return allowance.refusal(
+            least, cause, ledger.unsplit_peak, partial=self._partial, forecast=self._continues, spills=spills
+        )
 
     def _least_reserved(self, step: Work, plan: Plan | Shortfall) -> int | None:
         """What the device would lose to the least plan. None if that is not known, as cuDNN's workspaces are not."""

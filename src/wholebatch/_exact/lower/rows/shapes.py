@@ -17,6 +17,7 @@ from wholebatch._exact.lower.rows import operators
 from wholebatch._exact.lower.rows.access import Access
 from wholebatch._exact.lower.rows.operators import setting
 from wholebatch._kernels.operands import DTYPES
+from wholebatch._kernels.row_formula import WIDEST_HELD
 
 _MOST_AXES, _MOST_JOINED = 5, 4
 _MOST_ROWS = 2**31 - 2**20  # which are numbered in 32 bits
@@ -105,7 +106,8 @@ def _row_axis(call: Call, result: View, is_elementwise: bool) -> tuple[Sizes, in
         dense = [axis for axis, pair in enumerate(zip(*result[:2], strict=True)) if pair[0] > 1 and pair[1] == 1]
         return result.shape, dense[0] if dense and result.shape[-1] > 1 else len(result.shape) - 1
     if name in _NORMS:
-        _require(len(setting(call, "normalized_shape")) == 1)
+        # A row that is looped over cannot be summed with the others too.
+        _require(len(setting(call, "normalized_shape")) == 1 and not (call.sums and shapes["input"][-1] > WIDEST_HELD))
         return shapes["input"], len(shapes["input"]) - 1
     if name.startswith("nll"):
         _require("weight" not in shapes and len(shapes["self"]) == 2)

@@ -98,7 +98,7 @@ class _At(NamedTuple):
         return _At(self.base, self.shift + int(by))
 
 
-_HERE = _At()
+_HERE, _FIRST = _At(), _At("zero")
 
 
 class _Writer:
@@ -115,6 +115,7 @@ class _Writer:
         before = [
             f"W, part = W * {formula.vector}, tl.program_id(0)",
             f"lanes, block = tl.arange(0, {rows})[:, None], tl.arange(0, {columns})[None, :]",
+            "zero = tl.zeros((1, 1), tl.int32)",
             *[f"columns = tl.program_id(1) * {columns} + block"] * (not loops),
         ]
         self._lines = ["rows = start + lanes", "exists = rows < M"]
@@ -139,7 +140,7 @@ class _Writer:
             before.append(f"{total} = tl.zeros(({rows}, {columns if is_wide else 1}), tl.float32)")
             value = self._value(index)
             self._lines.append(f"{total} += tl.where({mask}, {value}, 0.0)")
-            column = "columns" if is_wide else "(tl.program_id(1) + tl.zeros((1, 1), tl.int32))"
+            column = "columns" if is_wide else "(tl.program_id(1) + zero)"
             after += [
                 f"{total}_at = parts{place} + part * {self._width(index)} + {column}",
                 f"{total}_inside = {column} < {self._width(index)}",
@@ -216,7 +217,7 @@ class _Writer:
     def _value(self, index: int, at: _At = _HERE) -> str:
         """The float32 variable that holds a term. With `_own` it is the same in the term's own dtype."""
         term = self._terms[index]
-        at = _HERE if term.width == 1 else at
+        at = _FIRST if term.width == 1 else at
         if (index, at) in self._known:
             return self._known[index, at]
         self._count += 1
