@@ -101,7 +101,7 @@ def test_frames_that_were_folded_in_front_and_then_made_whole(learned_query, bat
 
 def test_backward_has_its_seed_when_it_is_launched_as_it_is_recorded(batches, monkeypatch):
     monkeypatch.setattr(ahead, "DEVICES", {"cpu"})
-    monkeypatch.setattr(ahead, "_LINES_AT_ONCE", 1)
+    monkeypatch.setattr(ahead, "_AT_ONCE", (1, 1))
     model, early = nn.Sequential(*(Attention() for _ in range(24))), []
     for _ in range(3):
         x = torch.randn(16, 64, 16, dtype=torch.float64, requires_grad=True)

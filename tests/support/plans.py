@@ -34,7 +34,7 @@ def squeezed(seed, steady=False):
 
     with (
         mock.patch.object(planning.Planner, "_remembered", tight),
-        mock.patch.multiple(ahead, DEVICES={"cpu", "cuda"}, FEWEST=0),
+        mock.patch.multiple(ahead, DEVICES={"cpu", "cuda"}, FEWEST=0, _AT_ONCE=(1 + seed % 5, 8)),
         mock.patch.object(room, "usable", usable),
         mock.patch.object(allowance.Allowance, "holds", return_value=False),
         mock.patch.object(budgeted, "_SPILL_BEYOND", 1.0),

@@ -29,8 +29,9 @@ from wholebatch._torch import dispatch, storage
 
 DEVICES = {"cuda", "xpu", "mps"}  # on a CPU there is nothing to keep busy
 FEWEST = 32  # calls. A model that reads a value at every layer would spend more on each guess than it could gain
-_AT_ONCE = 4  # sweeps. Going from recording to launching and back costs the host as much as a small one does
-_LINES_AT_ONCE = 32  # nodes, likewise, within a long sweep
+# Nodes between two launches. Going from recording to launching and back costs the host as much as a dozen do, since
+# each pushes the other out of its caches. But the device should start early, and have little left to do at the end.
+_AT_ONCE = 12, 128
 _MOVED = 1 / 32  # of a plan's memory. A whole tensor that is larger is waited for, rather than moved to its place
 
 
@@ -188,23 +189,25 @@ class HeadStart:
 
 def _launches(program: Program, known: int) -> list[Launch]:
     """For the sweeps that need only the first `known` nodes, and neither the spill nor other ranks."""
-    found: list[Launch] = []
-    needs = ended = 0
+    possible: list[Launch] = []
+    needs = 0
     for done, code in enumerate(program.sweeps):
         sweep = code.sweep
         if sweep.spills or sweep.fetches or any(program.graph.nodes[index].ordered for index in sweep.nodes):
             break
         for line in next(iter(code.bodies.values())) if sweep.batch and not sweep.tiled else ():
-            needs = max(needs, line.last_node + 1)
-            if (found[-1].needs if found else 0) + _LINES_AT_ONCE <= needs <= known:
-                found.append(Launch(needs, done, True))
-        if (last := max(needs, max(*sweep.nodes, *code.nodes, 0) + 1)) > known:
-            break
-        needs, ended = last, done + 1
-        if done % _AT_ONCE == 0:
-            found.append(Launch(needs, ended, False))
-        latest = Launch(needs, ended, False)
-    return found + ([latest] if ended and found[-1].sweeps < ended else [])
+            possible.append(Launch(needs := max(needs, line.last_node + 1), done, True))
+        possible.append(Launch(needs := max(needs, max(*sweep.nodes, *code.nodes, 0) + 1), done + 1, False))
+    furthest = list({launch.needs: launch for launch in possible if 0 < launch.needs <= known}.values())
+    found: list[Launch] = []
+    for launch in furthest:
+        latest, (fewest, most) = found[-1].needs if found else 0, _AT_ONCE
+        if (
+            launch.needs - latest >= min(max(min(latest, (known - latest) // 3), fewest), most)
+            or launch is furthest[-1]
+        ):
+            found.append(launch)
+    return found
 
 
 def follow(first: Binding, options: Options, ledger: Ledger) -> HeadStart | None:
