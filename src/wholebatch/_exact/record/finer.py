@@ -47,16 +47,10 @@ def _crowds(recorder: Recording, shape: tuple[int, ...], numel: int, x: Tensor, 
 def _by_tokens(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> Any:
     key, scope = "self" if operator.name == "mm" else "mat1", recorder.scope
     x, weight = arguments[key], arguments["mat2"]
-    if (
-        weight.dim() != 2
-        or weight.shape[1] < _WIDER * len(weight)
-        or x.layout is not torch.strided
-        or x.is_nested
-        or scope.grain not in (0, 1)
-    ):
+    if scope.options.budget is None or scope.grain not in (0, 1) or x.layout is not torch.strided or x.is_nested:
         return NotImplemented
-    others = [item for name, item in arguments.items() if name != key]
-    if scope.options.budget is None or any(map(batch_of, others)) or x.dim() != 2 or x.stride(0) not in (0, x.shape[1]):
+    is_wide = x.dim() == weight.dim() == 2 and weight.shape[1] >= _WIDER * len(weight)
+    if not is_wide or x.stride(0) not in (0, x.shape[1]) or any(batch_of(y) for y in arguments.values() if y is not x):
         return NotImplemented
     if not batch_of(x):  # it is the first layer
         start = recorder.start_at_layer(key, x)

@@ -19,7 +19,7 @@ from wholebatch._exact.record.standins import HOLLOW, MARK, Buffer, StandIn, mar
 from wholebatch._exact.record.streams import Streams
 from wholebatch._exact.run import ahead
 from wholebatch._exact.run.compute import compute
-from wholebatch._exact.run.planning import Moment
+from wholebatch._exact.run.room import Moment
 from wholebatch._exact.run.values import Binding, Value, spread_loss
 from wholebatch._torch import dispatch, internals, nodes, storage
 

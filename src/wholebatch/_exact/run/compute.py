@@ -12,7 +12,8 @@ from torch import Tensor
 from wholebatch._exact.plan.allowance import OverBudget
 from wholebatch._exact.plan.budget import Options
 from wholebatch._exact.run.ledger import Ledger
-from wholebatch._exact.run.planning import Moment, Planner
+from wholebatch._exact.run.planning import Planner
+from wholebatch._exact.run.room import Moment
 from wholebatch._exact.run.runner import Runner
 from wholebatch._exact.run.summary import Computation
 from wholebatch._exact.run.values import Binding, Value, made_by

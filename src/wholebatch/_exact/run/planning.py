@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 from wholebatch._exact.graph.nodes import Graph
 from wholebatch._exact.lower.lowering import lowered
@@ -19,12 +18,12 @@ from wholebatch._exact.lower.rows.graph import fused, fused_with
 from wholebatch._exact.plan import budgeted, streaming
 from wholebatch._exact.plan.allowance import NoRoomToSpill, OverBudget
 from wholebatch._exact.plan.budget import Options
-from wholebatch._exact.plan.coarse import by_samples
 from wholebatch._exact.plan.forecast import with_future
 from wholebatch._exact.plan.plans import Limits, Plan, Shortfall
 from wholebatch._exact.run import room
 from wholebatch._exact.run.ledger import Ledger
-from wholebatch._exact.run.reservation import LEAST, Stored
+from wholebatch._exact.run.refusals import Refusals
+from wholebatch._exact.run.room import Moment
 from wholebatch._exact.run.values import Binding, Value, ancestors
 from wholebatch._exact.run.work import Work
 from wholebatch._kernels import backends
@@ -33,18 +32,7 @@ _SMALL = 1 / 8  # of the budget. Stored values make way for so little without a 
 _UNFORESEEN = 1 / 16  # of the budget, left free for the rest of a forward that has stopped to read a value
 _STALE = 1.15  # times its room, at which a plan is made again
 _OF_THE_SPILL = 0.8, 0.5  # of its room, to plan with in turn. An eviction is backdated, so more may wait than it sees
-_MOST_REHEARSED = 50_000  # launches. A refusal must not take minutes to be a little more exact
 _GAPS = 0.03  # of the budget, given up at the least each time that a plan leaves the allocator too many gaps
-
-
-class Moment(NamedTuple):
-    """Where in the step something has to be computed."""
-
-    in_forward: bool  # the model has more to do
-    in_backward: bool
-    at_the_end: bool  # of a block or of a backward pass
-    alone: bool  # nothing else that waits may be computed with it
-    name: Callable[[Sequence[int]], str]  # says which layer has the first of these parameters, given by their ids
 
 
 class Planner:
@@ -52,11 +40,10 @@ class Planner:
         self._options, self._ledger, self._allowance, self._moment = options, ledger, ledger.allowance, moment
         self._gaps = 0  # bytes of the budget that the allocator will lose
         self._capacity = math.inf  # of the spill
-        self._enough = math.inf  # a budget that is accepted, whatever its margin
         self._is_tightest = False  # the least plan has been tried
         self._excused = False  # the plan is over the budget, and may be
-        self._partial = moment.in_forward or (moment.in_backward and not moment.at_the_end)
-        self._continues = ledger.trains and not (moment.in_backward and moment.at_the_end)
+        self._continues = ledger.trains and not moment.ends_backward
+        self._refusals = Refusals(options, ledger, moment)
 
     def program(self, due: list[Binding], wanted: Sequence[Value]) -> tuple[Work, Program]:
         ledger = self._ledger
@@ -124,7 +111,7 @@ class Planner:
         # Even the worst gaps would not fill the budget, or it is little enough to go in those that there are.
         if 2 * (ledger.real.total() + ledger.stored_bytes + added) <= limit or program.plan.needs <= _GAPS * limit:
             return True
-        fits = reservation.secure(program, limit + ledger.gradients, _stored(work), lasts=self._continues)
+        fits = reservation.secure(program, limit + ledger.gradients, work.stored(), lasts=self._continues)
         # Backward's workspaces cannot be measured yet, and are taken to be like forward's.
         return fits and not (self._continues and reservation.workspaces.largest > self._gaps)
 
@@ -139,7 +126,7 @@ class Planner:
         # Before Python goes on to a backward pass, it must be known that there will be room for one.
         at_an_end = ledger.trains and not (moment.in_forward or moment.in_backward)
         looks_ahead = at_an_end and 2 * ledger.unsplit_peak + real > budget and not (is_small and ledger.looked_ahead)
-        overdraft = None if moment.in_forward or moment.alone else self._overdraft()
+        overdraft = None if moment.in_forward or moment.alone else self._refusals.overdraft()
         if not overdraft and (moment.alone or not looks_ahead):
             if real + ledger.stored_bytes + added + reserve * (not is_small) <= budget:
                 return local, ample
@@ -156,14 +143,14 @@ class Planner:
         )
         if not step.graph.nodes:
             if overdraft:
-                raise self._refusal(*overdraft)
+                raise self._refusals.error(*overdraft)
             return local, ample
         ledger.evict([value for value in ledger.stored if value not in step.numbers])
         reserve = max(reserve, int(_UNFORESEEN * budget)) if moment.in_forward else reserve
         return step, self._plan_step(step, budget, real + ledger.stored_bytes - step.held, reserve, overdraft)
 
     def _plan_step(self, step: Work, budget: int, taken: int, reserve: int, overdraft: tuple[int, str] | None) -> Plan:
-        ledger, allowance, moment = self._ledger, self._allowance, self._moment
+        ledger, allowance, moment, refusals = self._ledger, self._allowance, self._moment, self._refusals
         # Backward will copy the same tensors again, and builds a whole gradient by adding into zeros.
         lasting = 0 if moment.in_backward else _rounded(ledger.copied + 2 * ledger.joined)
         future = fused_with(
@@ -173,56 +160,36 @@ class Planner:
         ledger.looked_ahead = True
         found = self._remembered(future, size, budget - taken, allowance.steady(ledger.unsplit_peak))
         if overdraft and isinstance(found, Plan):
-            raise self._refusal(*overdraft)
-        if isinstance(found, Shortfall):
-            least, cause = taken - self._gaps + found.least, self._cause(step, found, taken)
-            # No step needs more than it does unsplit, which is known once it has all been recorded.
-            is_recorded = moment.in_backward and not (self._continues or ledger.is_tiled)
-            if is_recorded and not overdraft:
-                self._enough = max(least, allowance.reserved(ledger.unsplit_peak))
-            if allowance.budget and allowance.budget.share and moment.in_forward:
-                allowance.owed = max(allowance.owed, (least, cause))
-            elif overdraft or not (
-                self._enough <= allowance.limit(ledger.unsplit_peak) or allowance.excuses(least, trains=ledger.trains)
-            ):
-                tightest = budgeted.plan(future, size, self._limits(found.least)) if is_recorded else found
-                if (
-                    self._gaps
-                    and isinstance(tightest, Plan)
-                    and least <= budget
-                    and not (overdraft or self._is_tightest)
-                ):
-                    self._is_tightest = True  # the gaps were those of larger plans
-                    return tightest
-                reserved = self._least_reserved(step, tightest) if is_recorded else None
-                least = least + self._gaps if reserved is None else max(least, reserved)
-                least += self._without_tiles(step.graph, least)
-                least += self._without_finer_cuts(future, size, found.least, least)
-                owed = overdraft or allowance.owed
-                raise self._refusal(
-                    *max(owed, (least, cause)), is_known=reserved is not None and allowance.reserved(owed[0]) <= least
-                )
-            space, self._excused = max(found.least, 0 if moment.in_forward else allowance.customary - taken), True
-            found = self._remembered(future, size, space, 0)
+            raise refusals.error(*overdraft)
+        if isinstance(found, Plan):
+            return found
+        least, cause = taken - self._gaps + found.least, refusals.cause(step, found, taken - self._gaps)
+        # No step needs more than it does unsplit, which is known once it has all been recorded.
+        is_recorded = moment.in_backward and not (self._continues or ledger.is_tiled)
+        if is_recorded and not overdraft:
+            refusals.enough = max(least, allowance.reserved(ledger.unsplit_peak))
+        is_excused = refusals.enough <= allowance.limit(ledger.unsplit_peak) or allowance.excuses(
+            least, trains=ledger.trains
+        )
+        if allowance.budget and allowance.budget.share and moment.in_forward:
+            allowance.owed = max(allowance.owed, (least, cause))
+        elif overdraft or not is_excused:
+            tightest = budgeted.plan(future, size, self._limits(found.least)) if is_recorded else found
+            is_untried = self._gaps and least <= budget and not (overdraft or self._is_tightest)
+            if is_untried and isinstance(tightest, Plan):  # the gaps were those of larger plans
+                self._is_tightest = True
+                return tightest
+            reserved = refusals.reserved_by(step, tightest) if is_recorded else None
+            least = least + self._gaps if reserved is None else max(least, reserved)
+            least += refusals.without_tiles(step.graph, least)
+            least += refusals.without_finer_cuts(future, size, self._limits(found.least), least)
+            owed = overdraft or allowance.owed
+            is_known = reserved is not None and allowance.reserved(owed[0]) <= least
+            raise refusals.error(*max(owed, (least, cause)), is_known=is_known)
+        space, self._excused = max(found.least, 0 if moment.in_forward else allowance.customary - taken), True
+        found = self._remembered(future, size, space, 0)
         assert isinstance(found, Plan)
         return found
-
-    def _without_tiles(self, graph: Graph, least: int) -> int:
-        """What more it would take, if the budget that is to be named would get no tiles: a sample at the widest
-        operator."""
-        below, samples = self._ledger.tiles_below
-        if not self._ledger.is_tiled or self._allowance.enough_for(least, draws=1) < below:
-            return 0
-        return max((x.cost.traffic + x.cost.workspace) * 2 // samples + x.cost.fixed for x in graph.nodes)
-
-    def _without_finer_cuts(self, graph: Graph, real: int, room: int, least: int) -> int:
-        """The same, for what would no longer be cut finer than a sample. With those cuts the plan needs `room`."""
-        ledger = self._ledger
-        named = self._allowance.enough_for(least, draws=ledger.first_drawn)
-        if not (shapes := [shape for shape, below in ledger.finer.items() if named > below]):
-            return 0
-        found = budgeted.plan(by_samples(graph, shapes, ledger.samples), real, self._limits(room))
-        return found.least - room if isinstance(found, Shortfall) else 0
 
     def _remembered(self, graph: Graph, real: int, space: int, slack: int) -> Plan | Shortfall:
         key = graph, real, self._limits(0)
@@ -235,65 +202,6 @@ class Planner:
         if isinstance(found, Plan):
             self._ledger.plans[key] = made_for, found
         return found
-
-    def _overdraft(self) -> tuple[int, str] | None:
-        """What the step has taken beyond its budget, and for what. A share is known only once forward has ended."""
-        ledger, allowance, budget = self._ledger, self._allowance, self._options.budget
-        if budget is None or budget.is_auto or budget.share == 1:
-            return None
-        (least, cause), limit = allowance.owed, allowance.limit(ledger.unsplit_peak)
-        if ledger.real_peak > limit:
-            gradients = 3 * ledger.largest * (ledger.trains and not self._moment.in_backward)  # that backward will hold
-            least, cause = max((least, cause), (ledger.real_peak + gradients, self._whole_cause()))
-        return (least, cause) if least > limit and not allowance.excuses(least, trains=ledger.trains) else None
-
-    def _cause(self, step: Work, shortfall: Shortfall, taken: int) -> str:
-        joined = sum(step.values[number].layout.nbytes for number in step.joins)
-        if 2 * (taken - self._gaps + 4 * joined) > taken + shortfall.least:
-            return self._whole_cause()
-        crowded = step.bindings[min(shortfall.node, len(step.bindings) - 1) :][:1]
-        earlier = ancestors((), crowded, through_stored=True)[::-1]
-        place = f"what one sample needs around {self._moment.name([x.parameter for x in earlier if x.parameter])}"
-        joins = (
-            x.call
-            for x in earlier
-            if x.call.batch == 1 and any(read.layout and read.layout.batch > 1 for read in x.call.reads)
-        )
-        if not any(x.call.batch == 1 for x in crowded):
-            return place
-        return f"{place}, whose tensors are whole" + next(
-            (f" since `{call.name}` takes all rows at once" for call in joins), ""
-        )
-
-    def _whole_cause(self) -> str:
-        whole = self._ledger.so_far().whole
-        if not whole:
-            return "the tensors that are whole, such as the results and their gradients"
-        layer, line, _, why = whole[0]
-        return f"the tensors that are whole, the largest in {layer or 'the model'} at {line}, as {why}"
-
-    def _refusal(self, least: int, cause: str, *, is_known: bool = False) -> OverBudget:
-        ledger, allowance, spills = self._ledger, self._allowance, self._limits(0).spill is not None
-        least = allowance.enough_for(least, draws=ledger.first_drawn, is_known=is_known)
-        least = int(least if ledger.drawn else min(least, self._enough))
-        return allowance.refusal(
-            least, cause, ledger.unsplit_peak, partial=self._partial, forecast=self._continues, spills=spills
-        )
-
-    def _least_reserved(self, step: Work, plan: Plan | Shortfall) -> int | None:
-        """What the device would lose to the least plan. None if that is not known, as cuDNN's workspaces are not."""
-        ledger = self._ledger
-        if not ledger.reservation.applies(LEAST) or isinstance(plan, Shortfall):
-            return 0 if ledger.device.type == "cpu" else None
-        if any(node.call and ("convolution" in node.call.name or "rnn" in node.call.name) for node in step.graph.nodes):
-            return None
-        if sum(len(x.nodes) * x.batch // x.microbatch for x in plan.sweeps if x.batch) > _MOST_REHEARSED:
-            return None
-        return ledger.reservation.least_for(self._lowered(step, plan), _stored(step)) - ledger.gradients
-
-
-def _stored(work: Work) -> Stored:
-    return {number: value.stored.on_device() for number, value in enumerate(work.values) if value.stored}
 
 
 def _fused(graph: Graph) -> Graph:

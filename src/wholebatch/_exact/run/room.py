@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 from wholebatch._exact.plan.budget import Options
 from wholebatch._exact.plan.plans import Limits
@@ -11,6 +12,20 @@ from wholebatch._exact.run.values import Value
 from wholebatch._kernels import backends
 
 _FURTHEST = 32  # operators to look back, in judging what a stored value would cost to make again
+
+
+class Moment(NamedTuple):
+    """Where in the step something has to be computed."""
+
+    in_forward: bool  # the model has more to do
+    in_backward: bool
+    at_the_end: bool  # of a block or of a backward pass
+    alone: bool  # nothing else that waits may be computed with it
+    name: Callable[[Sequence[int]], str]  # says which layer has the first of these parameters, given by their ids
+
+    @property
+    def ends_backward(self) -> bool:
+        return self.in_backward and self.at_the_end
 
 
 def limits_of(options: Options, ledger: Ledger, room: int) -> Limits:

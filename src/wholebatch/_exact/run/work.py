@@ -6,6 +6,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from wholebatch._errors import WholebatchError
 from wholebatch._exact.graph.calls import JOIN, TILED, Call, Read
 from wholebatch._exact.graph.layout import Layout
@@ -41,6 +43,10 @@ class Work:
             for number, maker in zip(self.joins, makers, strict=True)
         )
         self.graph, self.held = _graph(nodes, self._slots(set(wanted), options, ledger), joins)
+
+    def stored(self) -> dict[int, list[Tensor]]:
+        """The micro-batches that are on the device already, by their slots."""
+        return {number: value.stored.on_device() for number, value in enumerate(self.values) if value.stored}
 
     def has_lost_any(self) -> bool:
         """Of the values that the graph takes to be on the device."""
