@@ -31,7 +31,7 @@ def can_add(dtype: torch.dtype, device: torch.device) -> bool:
     if device.type != "cuda" or dtype not in _NARROW:
         return device.type == "cuda" and dtype is torch.float32
     try:
-        with torch.cuda.device(device), trust.free_to_wait(torch.cuda.current_stream(device)):
+        with trust.free_to_wait():
             return not dispatch.under(None, _mismatches, dtype, device)
     except (RuntimeError, TypeError):
         return False

@@ -76,7 +76,7 @@ def _decide(key: Hashable, device: torch.device, build: Callable[[], Any], misma
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
     def attempt() -> Any:
-        with free_to_wait(stream):
+        with _on(stream):
             built = build()
             if count := int(mismatches(built)):
                 raise _Differs(f"in {count} values, on {device}")
@@ -95,13 +95,19 @@ def _decide(key: Hashable, device: torch.device, build: Callable[[], Any], misma
 
 
 @contextlib.contextmanager
-def free_to_wait(stream: torch.cuda.Stream | None) -> Iterator[None]:
+def _on(stream: torch.cuda.Stream | None) -> Iterator[None]:
     """On the caller's stream, whose cached memory is at hand, and with leave to wait for it."""
     if stream is None:
         yield
         return
     torch.cuda.set_device(stream.device)
     torch.cuda.set_stream(stream)
+    with free_to_wait():
+        yield
+
+
+@contextlib.contextmanager
+def free_to_wait() -> Iterator[None]:
     if forbidding := torch.cuda.get_sync_debug_mode():
         torch.cuda.set_sync_debug_mode(0)
     try:
