@@ -165,7 +165,8 @@ class HeadStart:
         if self.is_running(work, program):
             self._bindings[:] = work.bindings  # which the runner has
             return self._runner
-        self._ledger.is_short[self._first] = len(self._turns) < FEWEST
+        if self._ledger.is_short.get(self._first) is not False:  # every layer begins alike, and one long stretch pays
+            self._ledger.is_short[self._first] = len(self._turns) < FEWEST
         if not self._is_short:
             self._ledger.guesses[self._key] = self._learn(work, program)
         return None
