@@ -110,10 +110,22 @@ MUTATIONS = {
         "seed",
         "exact/test_attention.py::test_a_micro_batch_that_starts_at_its_place_draws_what_stock_does",
     ),
+    "which stand-in a known step's operator is given": (
+        "_exact/record/steps/notes.py",
+        'source.misses_if(f"{name} is not step.tensors[{source.constant(self._tensors.need(item))}]()")',
+        "self._tensors.need(item)",
+        "exact/test_known.py::test_a_change_that_leaves_the_graph_looking_alike",
+    ),
+    "what a replay requires": (
+        "_exact/record/pending.py",
+        "self.step_notes.requires(predicate, args) if holds",
+        "None if holds",
+        "exact/test_known_steps.py::test_a_change_in_a_step_that_is_being_replayed",
+    ),
     "the program of a head start": (
         "_exact/run/ahead.py",
-        "runner.program is not program or ",
-        "",
+        "runner.program is not program or bindings",
+        "bindings",
         "exact/test_repeats.py",
     ),
     "the order of a row kernel's rows": (

@@ -139,8 +139,9 @@ def training(seed, device):
     def loop(model, around_a_step, around_a_forward):
         chance, seen = random.Random(seed), []
         learns, accumulates = chance.random() < 0.5, chance.random() < 0.3
+        first = chance.choice([3, 5])  # by the second, the forward is replayed too, and launched early
         for step in range(7):
-            is_odd = step == 3 or (step == 4 and chance.random() < 0.5)
+            is_odd = step == first or (step == first + 1 and chance.random() < 0.5)
             model.twist = chance.choice(TWISTS) if is_odd and seed % 5 < 3 else None
             backward = chance.choice(BACKWARDS) if is_odd and seed % 5 > 1 else lambda m, loss, _: loss.backward()
             x = (data(4, 4, 4) * 0.8**step).to(device).requires_grad_(learns)

@@ -53,12 +53,12 @@ def resnet(blocks):
 
 
 def known(step):
-    for _ in range(3):
+    for _ in range(5):
         step()
     return calls_of(step)
 
 
-@pytest.mark.parametrize(("make", "most"), [(llama, 3300), (resnet, 1750)])
+@pytest.mark.parametrize(("make", "most"), [(llama, 1600), (resnet, 1100)])
 def test_each_block_of_a_known_step(make, most):
     assert (known(make(6)) - known(make(2))) / 4 <= most
 

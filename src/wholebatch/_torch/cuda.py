@@ -49,7 +49,7 @@ class _Graphs:
 
     def __call__(self) -> list[Any]:
         classes = [torch.cuda.CUDAGraph, *torch.cuda.CUDAGraph.__subclasses__()]
-        count, graphs = sum(map(sys.getrefcount, classes)), [reference() for reference in self._found]
+        count, graphs = sum(map(sys.getrefcount, classes)), list(map(weakref.ref.__call__, self._found))
         if count != self._count or None in graphs:
             graphs = [x for x in gc.get_referrers(*classes) if type(x) in classes]
             self._count, self._found = count, list(map(weakref.ref, graphs))

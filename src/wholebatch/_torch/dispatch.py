@@ -322,3 +322,18 @@ def convolution_format(x: Tensor, weight: Tensor, options: list[Any]) -> torch.m
     backend = _C._select_conv_backend(x, weight, None, *options, None)
     found: torch.memory_format = _C._conv_determine_backend_memory_format(x, weight, backend)
     return found
+
+
+def plain_thread(task: int, device: torch.device) -> Callable[[], int]:
+    """Returns a function for a dispatch mode to call. It gives 0 if there is another mode, a tracer, a saved tensors'
+    hook, a backward pass other than `task` or a side stream. Otherwise it says which kinds of gradient are on."""
+    hooks, running = _C._autograd._top_saved_tensors_default_hooks, _C._current_graph_task_id
+    stream, index = (_C._cuda_getCurrentRawStream, device.index) if device.type == "cuda" else (bool, 0)
+    backwards, forwards = torch.is_grad_enabled, _C._is_fwd_grad_enabled
+
+    def mode() -> int:
+        if depth() or is_tracing() or hooks(True) or running() != task or stream(index):
+            return 0
+        return 1 + backwards() + 2 * forwards()  # type: ignore[no-any-return]
+
+    return mode

@@ -27,8 +27,10 @@ _refuse_every_read = getattr(_C, "_set_storage_data_ptr_access_error_msg", None)
 _is_profiling = _C._autograd._profiler_enabled
 
 
-def description(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
-    return {"size": shape, "stride": strides, "dtype": dtype, "storage_offset": 0, "cuda": device.type == "cuda"}
+def description(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device, offset: int = 0
+) -> Any:
+    return {"size": shape, "stride": strides, "dtype": dtype, "storage_offset": offset, "cuda": device.type == "cuda"}
 
 
 def hollow(described: Any, device: torch.device, nbytes: int, message: str | None) -> tuple[Tensor, Any]:
@@ -41,7 +43,7 @@ def hollow(described: Any, device: torch.device, nbytes: int, message: str | Non
         tensor = _C._construct_CUDA_Tensor_From_Storage_And_Metadata(described, storage)
     else:
         tensor = torch.empty(0, dtype=described["dtype"], device=device)
-        tensor.set_(storage, 0, described["size"], described["stride"])
+        tensor.set_(storage, described["storage_offset"], described["size"], described["stride"])
     # The profiler notes each tensor's address, and would lose its place at an error.
     if message is None or _refuse_every_read is None or _is_profiling():
         _C._set_throw_on_mutable_data_ptr(tensor)
@@ -63,14 +65,17 @@ def allocator_on(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, 
     return empty
 
 
+# Inductor's `restrided`, which dispatches nothing and checks no bounds.
+reinterpreted: Callable[[Tensor, tuple[int, ...], tuple[int, ...], int], Tensor] = _C._dynamo.guards._reinterpret_tensor
+
+
 def restrided(tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Tensor:
     return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
 
 
 @functools.cache
 def restrider_on(device: torch.device) -> Callable[[Tensor, tuple[int, ...], tuple[int, ...], int], Tensor]:
-    """`restrided`, or on CUDA Inductor's, which dispatches nothing and checks no bounds."""
-    return _C._dynamo.guards._reinterpret_tensor if allocator.is_caching(device) else restrided
+    return reinterpreted if allocator.is_caching(device) else restrided
 
 
 def is_hollow_error(error: RuntimeError, message: str) -> bool:

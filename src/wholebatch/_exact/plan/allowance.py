@@ -74,7 +74,7 @@ class Allowance:
     def begin(self, device: torch.device, gradients: int) -> None:
         self._device, self._gradients, self._on_cpu = device, gradients, device.type == "cpu"
         self._measured, self._has_a_pool = False, allocator.is_the_drivers(device)
-        self._opening: Hashable = None
+        self.opening: Hashable = None
         self.lesson = Lesson()
         self.crowded = False  # stored values have gone to make room for whole ones
         self.owed: tuple[int, str] = 0, ""  # the most that was taken before the budget was known, and for what
@@ -84,13 +84,13 @@ class Allowance:
         self._on_cpu = False
 
     def recall(self, opening: Hashable) -> None:
-        if self._opening is None:
-            self._opening, self.lesson = opening, self._lessons.get(opening, Lesson())
+        if self.opening is None:
+            self.opening, self.lesson = opening, self._lessons.get(opening, Lesson())
 
     def learn(self, unsplit: int, real: int, *, trained: bool) -> None:
         reserve = max(self.lesson.reserve, real * 9 // 8 if self.crowded else 0)
-        self._lessons.pop(self._opening, None)
-        self._lessons[self._opening] = Lesson(unsplit, reserve)
+        self._lessons.pop(self.opening, None)
+        self._lessons[self.opening] = Lesson(unsplit, reserve)
         if len(self._lessons) > _MOST_LESSONS:
             del self._lessons[next(iter(self._lessons))]
         if trained and self.budget is not None and self.budget.share:

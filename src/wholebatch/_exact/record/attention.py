@@ -120,16 +120,28 @@ def _as_stock_does(recorder: Recording, operator: Operator, arguments: dict[str,
     skip = generators.counts(generator) and _skip_of(operator, query.shape, arguments["key"].shape)
     if not (skip and starts.is_allowed(query.device)):
         return NotImplemented
-    key = draws.key_of(_forward_of(operator, False), tensors_in(arguments.values()), query.device)
+    key = draws.begin(recorder, _forward_of(operator, False), tensors_in(arguments.values()), query.device)
     if any(draws.recalled(recorder, key)) or not dispatch.under(
         None, _draws_in_order, operator, query.device, query.dtype
     ):
         return NotImplemented
-    place = recorder.pending.seed = generators.place_of(generator)
+    recorder.pending.again(_take_its_place, recorder, generator)
     if (results := recorder.defer(_forward_of(operator, True), arguments)) is not NotImplemented:
-        draws.remember(recorder, key, None)
-        generators.go_to(generator, place + len(query) * skip)
+        draws.remember(recorder, None)
+        recorder.pending.again(_move_on, recorder, generator, len(query) * skip)
     return results
+
+
+def _take_its_place(recorder: Recording, generator: torch.Generator) -> None:
+    recorder.pending.seed = generators.place_of(generator)
+
+
+def _move_on(recorder: Recording, generator: torch.Generator, skip: int) -> None:
+    generators.go_to(generator, recorder.pending.seed + skip)
+
+
+def _mark_drawn(recorder: Recording, seed: Tensor, *how: Any) -> None:
+    setattr(storage.storage_of(seed), _DRAWN, (recorder.pending.seed, *how))
 
 
 def _forward(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> Any:
@@ -144,7 +156,7 @@ def _forward(recorder: Recording, operator: Operator, arguments: dict[str, Any])
         results = draws.draw(recorder, _forward_of(operator, False), arguments)
     if is_split(mark := mark_of(results[0])):
         seed, binding = results[_results_of(operator.name).index("philox_seed")], mark.value.maker
-        setattr(storage.storage_of(seed), _DRAWN, (binding.seed, _start_of(binding.call), bool(binding.call.skips)))
+        recorder.pending.again(_mark_drawn, recorder, seed, _start_of(binding.call), bool(binding.call.skips))
     return results
 
 

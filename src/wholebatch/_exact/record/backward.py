@@ -73,6 +73,8 @@ class Pass:
             self.may_be_late = self._outer().may_be_late and is_a_checkpoints(regions.position().replaying)
         self.replay: Replay | None = None
         self._seen: Seen | None = None  # if the pass is known, or is to be
+        if recorder.pending.replay is not None:
+            recorder.pending.replay.note_last_node()
         self._trace, recorder.scope.trace = recorder.scope.trace, recorder.scope.trace.following()
         self._order: list[Any] = []  # its nodes then
         self._handles: list[Any] = []
@@ -83,8 +85,11 @@ class Pass:
 
     def begin(self, root: Any, scope: Scope, hooks: Hooks) -> None:
         """Before the first node that the recorder hears of. If it is the root, the pass may be a known one."""
-        is_ours = scope is self.recorder.scope and not self.nested
-        if not (is_ours and (found := recognised(self.recorder, self._trace, root, self.inherited))):
+        is_ours, pending = scope is self.recorder.scope and not self.nested, self.recorder.pending
+        if not (found := is_ours and pending.replay and pending.replay.recognises(root, self.inherited)):
+            pending.catch_up()
+            found = is_ours and recognised(self.recorder, self._trace, root, self.inherited)
+        if not found:
             return self.visit(root, scope, hooks)
         self._seen, self._order = found
         self._handles.append(root.register_prehook(partial(_at_the_root, self.task, hooks)))
@@ -98,9 +103,11 @@ class Pass:
             recorder.pending.notes = Notes(scope, self._trace, order)
             recorder.pending.unseen(recorder.pending.notes.root, gradients)
             return False
-        recorder.pending.unseen(self._bind, Replay(seen.known, recorder, self._trace, order), gradients)
+        seeds = self._trace.seeds if recorder.pending.replay is None else recorder.pending.replay.seeds()
+        recorder.pending.unseen(self._bind, Replay(seen.known, recorder, order, seeds), gradients)
         if self.replay is None:
             seen.known = None
+            recorder.pending.catch_up()
             self.visit(order[0], scope, hooks)
             return False
         self.ours.update(order)
@@ -116,9 +123,19 @@ class Pass:
         return True
 
     def _bind(self, replay: Replay, gradients: Any) -> None:
-        if replay.gather(gradients):
-            self.replay = replay
+        pending = self.recorder.pending
+        if not replay.gather(gradients):
+            return
+        if pending.replay is not None:
+            pending.replay.attach(replay)
+        elif replay.take_values(self._trace):
             replay.bind()
+            replay.defer()
+            if pending.step_notes is not None:
+                pending.step_notes.backward(self._trace, self._seen, replay, self.inherited)
+        else:
+            return
+        self.replay = replay
 
     def _wait_for_gradients(self, leaves: list[Any]) -> None:
         for leaf in leaves:
@@ -241,16 +258,26 @@ def _after_last(outgoing: Any, incoming: Any) -> None:
     if (found := passes.get(nodes.task())) is not None:
         pending = found.recorder.pending
         pending.skipped = None
-        with dispatch.without_torch_function():
-            given = tensors_in(incoming) if found.replay is None else found.replay.spent()
-            spent = set(map(mark_of, given)) - set(map(mark_of, tensors_in(outgoing)))
-        if (notes := pending.notes) is not None:
-            notes.computing(left := [buffer for buffer in pending.live() if buffer.backward], spent)
-        pending.settle(gradients=True, leaving=spent)
-        if notes is not None:
-            pending.unseen(notes.computed, left)
+        if pending.replay is not None:
+            pending.unseen(pending.replay.finish)
+        if pending.deferring or found.replay is None:
+            _compute(found, outgoing, incoming)
         found.deliver()  # before any callback at the end of the pass
         found.is_computed = len(found.last) == 1 and not found.nested
+
+
+def _compute(found: Pass, outgoing: Any, incoming: Any) -> None:
+    pending = found.recorder.pending
+    with dispatch.without_torch_function():
+        given = tensors_in(incoming) if found.replay is None else found.replay.spent()
+        spent = set(map(mark_of, given)) - set(map(mark_of, tensors_in(outgoing)))
+    if (notes := pending.notes) is not None:
+        notes.computing(left := [buffer for buffer in pending.live() if buffer.backward], spent)
+    pending.settle(gradients=True, leaving=spent)
+    if notes is not None:
+        pending.unseen(notes.computed, left)
+    if pending.step_notes is not None:
+        pending.step_notes.computed([buffer for buffer in pending.live() if buffer not in spent])
 
 
 def _stand_ins(tensors: Any) -> list[Tensor]:

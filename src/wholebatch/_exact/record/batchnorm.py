@@ -6,6 +6,7 @@ dispatches. Each function returns `NotImplemented` if the call is not one to spl
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from wholebatch._batchnorm.models import is_batch_norm
 from wholebatch._batchnorm.pause import is_paused
 from wholebatch._batchnorm.running import Running
 from wholebatch._batchnorm.tracker import Tracker, find
+from wholebatch._exact.record import updates
 from wholebatch._exact.record.recording import Recording
 from wholebatch._exact.record.scope import running_locals, running_module
 from wholebatch._exact.record.standins import Buffer, mark_of, marks_of
@@ -99,24 +101,42 @@ def _counts(layer: nn.Module) -> bool:
     return not (repeats or is_paused(layer) or internals.is_inferring_shapes())
 
 
-def note_count(recorder: Recording, counter: Tensor) -> Any:
-    """A stock layer raises its counter before it normalises. That is taken back unless an update is to follow.
-
-    Returns the layer if one is.
-    """
-    names = running_locals()
+def note_count(recorder: Recording, counter: Tensor) -> None:
+    """A stock layer raises its counter before it normalises. That is taken back unless an update is to follow."""
+    names, pending, recorder.counted = running_locals(), recorder.pending, None
     layer = _stock_layer(recorder, names.get("self"), "num_batches_tracked", counter)
     if layer is None:
-        return None
+        return
     x = next((item for item in names.values() if isinstance(item, Tensor) and item.dim() > 1), None)
     count = 2 if x is None or not x.shape[1] else count_of(x)
     if x is not None and count == 1:
         raise normalise.one_value(recorder.scope.path_of(layer), x.shape)
-    if count and _counts(layer):
-        return layer
+    if count and pending.requires(_is_counting, reference := weakref.ref(layer), counter):
+        return pending.again(_note_counted, recorder, reference)
+    pending.stop_notes()
     recorder.scope.ledger.fits.plain = False  # left to itself, the layer would update
-    recorder.pending.put_off(Update([], Running(layer.running_mean, layer.running_var, counter, None), _STOCK, True))
-    return None
+    pending.put_off(Update([], Running(layer.running_mean, layer.running_var, counter, None), _STOCK, True))
+
+
+def _is_counting(reference: weakref.ref[nn.Module], counter: Tensor) -> bool:
+    return (layer := reference()) is not None and layer.num_batches_tracked is counter and _counts(layer)
+
+
+def _note_counted(recorder: Recording, reference: weakref.ref[nn.Module]) -> None:
+    recorder.counted = reference()
+
+
+def _is_counted(recorder: Recording, mean: Tensor) -> bool:
+    return recorder.counted is not None and recorder.counted.running_mean is mean
+
+
+def _can_wait(*buffers: Tensor) -> bool:
+    return not any(map(updates.is_seen_by_numpy, buffers))
+
+
+def _update_counted(recorder: Recording, moments: Tensor, mean: Tensor, variance: Tensor, momentum: float) -> None:
+    running, recorder.counted = Running(mean, variance, recorder.counted.num_batches_tracked, momentum), None
+    _put_off(recorder, Update([moments], running, _STOCK, True))
 
 
 def _update_once(recorder: Recording, mean: Tensor, variance: Tensor) -> None:
@@ -136,16 +156,18 @@ def _stock_forward(recorder: Recording, operator: Operator, arguments: dict[str,
             return NotImplemented  # stock's kernel will say what is wrong
     if mean is not None and (type(mark_of(mean)) is Buffer or type(mark_of(variance)) is Buffer):
         return NotImplemented
-    layer, recorder.counted = recorder.counted, None
-    counted = layer is not None and layer.running_mean is mean
-    if not counted:
+    layer, pending = recorder.counted, recorder.pending
+    if counted := mean is not None and pending.requires(_is_counted, recorder, mean):
+        pending.requires(_can_wait, mean, variance)
+    else:
+        recorder.counted = None
         layer = None if mean is None else _stock_layer(recorder, running_module(), "running_mean", mean)
         if layer is None and mean is not None:
             _update_once(recorder, mean, variance)
     if found := _normalised(recorder, x, weight, bias, eps):
         y, moments, table = found
         saved = recorder.call(passes.STATISTICS, {"moments": table, "eps": eps, "dtype": dtype, "width": x.shape[1]})
-        reserve = [torch.empty(0, dtype=torch.uint8, device=x.device)] if operator.name == "cudnn_batch_norm" else []
+        reserve = [pending.again(_no_reserve, x.device)] if operator.name == "cudnn_batch_norm" else []
         results = y, *saved, *reserve
     elif layer is not None:  # whole, but its update follows the same rules
         moments, *scratch = portable.blank_moments(x, mean.dtype)
@@ -153,10 +175,17 @@ def _stock_forward(recorder: Recording, operator: Operator, arguments: dict[str,
         results = recorder.run_whole(operator, swapped)
     else:
         return NotImplemented
-    if mean is not None and (layer is None or counted or _counts(layer)):
-        running = Running(mean, variance, layer.num_batches_tracked if counted else None, momentum)
-        _put_off(recorder, Update([moments], running, None if layer is None else _STOCK, counted))
+    if counted:
+        pending.again(_update_counted, recorder, moments, mean, variance, momentum)
+    elif mean is not None and (layer is None or _counts(layer)):
+        _put_off(
+            recorder, Update([moments], Running(mean, variance, None, momentum), None if layer is None else _STOCK)
+        )
     return results
+
+
+def _no_reserve(device: torch.device) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=device)
 
 
 def _put_off(recorder: Recording, update: Update) -> None:
@@ -198,6 +227,8 @@ def _stock_backward(recorder: Recording, operator: Operator, arguments: dict[str
 def _converted_forward(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> Any:
     x, weight, bias, eps, handle, mask = arguments.values()
     tracker = None if handle is None else normalise.tracker_of(handle)
+    if tracker is not None:
+        recorder.pending.stop_notes()
     pool = None if tracker is None else lambda: normalise.pooling_moments(tracker, x.shape, x.dtype, mask is not None)
     synchronised = tracker is not None and tracker.settings.peers("full") is not None
     recorder.scope.synchronised |= synchronised
@@ -223,18 +254,32 @@ def _record(recorder: Recording, operator: Operator, arguments: dict[str, Any]) 
     """A converted layer decides now whether this forward counts, and for which window. Only the arithmetic waits."""
     handle, moments, _, mean, variance, counter, momentum, grad_enabled, _ = arguments.values()
     pending, tracker = recorder.pending, find(handle)
+    pending.requires(_updates_at_once, handle, grad_enabled, mean, variance)
     if tracker is None or tracker.settings.peers("running"):  # its update is a collective, which must keep its place
         if tracker is not None:
             pending.flush()
         return NotImplemented
     last = pending.updates[-1] if pending.updates else None
     if last and last.tracker is None and storage.storage_of(last.running.mean) is storage.storage_of(moments):
+        pending.stop_notes()
         (moments,) = pending.updates.pop().moments  # the portable path gets them as a bare call's running statistics
     if type(mark_of(moments)) is not Buffer:
         return NotImplemented
-    if tracker.counts(grad_enabled) and (due := dispatch.within(recorder, lambda: tracker.add(moments))):
-        _put_off(recorder, Update(due, Running(mean, variance, counter, momentum), tracker))
+    if tracker.counts(grad_enabled):
+        pending.again(_add, recorder, handle, moments, mean, variance, counter, momentum)
     return None
+
+
+def _updates_at_once(handle: Tensor, grad_enabled: bool, *buffers: Tensor) -> bool:
+    if (tracker := find(handle)) is None or tracker.settings.peers("running"):
+        return False
+    return tracker.updates_at_once() and tracker.counts(grad_enabled) and _can_wait(*buffers)
+
+
+def _add(recorder: Recording, handle: Tensor, moments: Tensor, *running: Any) -> None:
+    tracker: Any = find(handle)
+    if due := dispatch.within(recorder, lambda: tracker.add(moments)):
+        _put_off(recorder, Update(due, Running(*running), tracker))
 
 
 EXPANSIONS: dict[str, Callable[[Recording, Operator, dict[str, Any]], Any]] = {

@@ -80,6 +80,7 @@ def bind(
         aside = pending.streams.note(device)
         scope.crosses_streams |= aside or device != ledger.device
     binding, values, seed = None, None, pending.seed if call.random else 0
+    are_saved: list[bool] = []
     is_repeatable = not backward and repeats.may_be_repeated()
     # All blanks of a shape are one value, since a recomputation could not tell which of them it repeats.
     if (torch.is_grad_enabled() if backward else is_repeatable and not reads) and ledger.first_passes:
@@ -98,20 +99,23 @@ def bind(
                 learns += tensor.nbytes if needs_a_gradient else 0
                 parameter = parameter or parameter_of(tensor)
             inputs.append(pending.snapshots.take(tensor, scope, backward, not aside, saved))
+            are_saved.append(saved)
         binding = Binding(call, inputs, numbers, scope.options, backward, seed, learns, parameter)
         values = binding.make(loose)
-        if is_repeatable and scope.options.budget is not None:
+        if is_repeatable := is_repeatable and scope.options.budget is not None:
             repeats.note(ledger, binding)
     if not backward:
         pending.scope.trace.note_deferred(call, values, seed)
     elif pending.notes is not None:
         pending.notes.deferred(binding, _given(reads, tensors, marks), values)
+    if pending.step_notes is not None:
+        pending.step_notes.deferred(binding, _given(reads, tensors, marks), are_saved, values, is_repeatable)
     for number, index in known.overwrites:
         marks[index].hold(values[number])
     results = []
     for item in call.results:
         results.append(
-            pending.stand_in(values[item], scope, backward) if type(item) is int else _other(item, arguments)
+            pending.stand_in(values[item], scope, backward) if type(item) is int else _other(pending, item, arguments)
         )
     ledger.note_put_off(call.cost)
     if binding is not None:
@@ -133,8 +137,12 @@ def _saves_inputs(call: Call, tensors: list[Tensor]) -> bool:
     return learns and call.role not in (PASSES, BLIND, RESULT)
 
 
-def _other(item: Any, arguments: dict[str, Any]) -> Any:
+def _other(pending: Pending, item: Any, arguments: dict[str, Any]) -> Any:
     """A result that is no new value: see `Call.results`."""
     if type(item) is Layout:
-        return item.empty().zero_() if item.nbytes else item.empty()
+        return pending.again(_zeros, item)
     return item[0] if len(item) == 1 else arguments[item[0]]
+
+
+def _zeros(layout: Layout) -> Tensor:
+    return layout.empty().zero_() if layout.nbytes else layout.empty()

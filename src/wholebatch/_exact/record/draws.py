@@ -25,7 +25,7 @@ from wholebatch._exact.record.standins import batch_of, is_split, mark_of, tenso
 from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import Operator, known_operator
 from wholebatch._exact.run import room
-from wholebatch._torch import dispatch, regions, storage
+from wholebatch._torch import dispatch, generators, regions, storage
 
 _MOST_DRAWS = 4096  # to remember: far more than a step makes
 _CLONE, _COPY = torch.ops.aten.clone.default, torch.ops.aten.copy_.default
@@ -39,7 +39,7 @@ _BLIND = ("native_dropout", "rand_like", "randn_like")
 
 class _Drawn(NamedTuple):
     call: Call
-    scope: weakref.ref[Any]
+    scope: weakref.ref[Any] | None  # that it was split for. `remember` takes None for the present one
     folds: bool
 
 
@@ -49,7 +49,7 @@ def draw(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> 
     if not tensors or tensors[0].is_meta or tensors[0].is_nested or not starts.is_allowed(tensors[0].device):
         return recorder.run_whole(operator, arguments)
     device, generator = arguments.get("device") or tensors[0].device, arguments.get("generator")
-    state, *_ = key = key_of(operator, tensors, device, generator)
+    key = begin(recorder, operator, tensors, device, generator)
     if generator is not None or _is_made_from_a_shape(tensors[0]):
         return _as_stock_does(recorder, operator, arguments, key)
     known = recalled(recorder, key)
@@ -57,10 +57,10 @@ def draw(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> 
     if not known and not whole and _is_affordable(recorder, tensors if operator.heavy else tensors[:1]):
         whole = True
     if whole and _is_blind(operator, arguments):
-        remember(recorder, key, None)
+        remember(recorder, None)
         return _beside(recorder, operator, arguments, key)
     if known[0] is _BY_KEYS if known else not whole and dropout.suits(operator, arguments):
-        remember(recorder, key, _BY_KEYS)
+        remember(recorder, _BY_KEYS)
         recorder.scope.ledger.fits.splits = True
         return dropout.by_keys(recorder, arguments, key)
     # Whether it is drawn by tokens or heads is remembered too, since a recomputation may meet other tensors.
@@ -70,15 +70,16 @@ def draw(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> 
     arguments = arguments | {name: finer.folded(recorder, arguments[name]) for name in names}
     given = arguments if whole or not known else _split_again(recorder, arguments, known[0].call, known[0].scope)
     start = Start((names[0], None), known[0].call.batch if known else batch_of(tensors[0])) if folds else None
-    recorder.pending.seed = state
+    recorder.pending.again(_take_the_seed, recorder)
     if whole or (result := recorder.defer(operator, given, start)) is NotImplemented:
         result = recorder.run_whole(operator, first)
-        remember(recorder, key, None)
+        remember(recorder, None)
         return result
     mark = mark_of(tensors_in([result])[0])
-    remember(recorder, key, _Drawn(mark.value.maker.call, weakref.ref(mark.scope), folds))
+    other = None if mark.scope is recorder.scope else weakref.ref(mark.scope)
+    remember(recorder, _Drawn(mark.value.maker.call, other, folds))
     recorder.scope.ledger.fits.splits = True
-    dispatch.under(None, lambda: torch.empty(1, device=device).uniform_())  # the state moves on
+    recorder.pending.again(dispatch.under, None, _move_on, device)
     for name in operator.written:
         if given[name] is not arguments[name]:
             recorder.call(known_operator(_COPY), {"self": arguments[name], "src": given[name]})
@@ -88,6 +89,14 @@ def draw(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> 
         return result
     results = tuple(recorder.view(y, tensors[0].shape) for y in tensors_in([result]))
     return results if isinstance(result, tuple) else results[0]
+
+
+def _take_the_seed(recorder: Recording) -> None:
+    recorder.pending.seed = recorder.draw[0]
+
+
+def _move_on(device: torch.device) -> None:
+    torch.empty(1, device=device).uniform_()
 
 
 def _is_made_from_a_shape(x: Tensor) -> bool:
@@ -100,6 +109,7 @@ def _is_made_from_a_shape(x: Tensor) -> bool:
 
 def _as_stock_does(recorder: Recording, operator: Operator, arguments: dict[str, Any], key: Any) -> Any:
     """Such noise may be a fixed projection, or be compared with another program's, so its numbers matter."""
+    recorder.pending.stop_notes()
     has_gaps = operator.written and layout_of(x := arguments["self"], x.device) is None  # it may take another kernel
     if has_gaps or not _is_blind(operator, arguments):
         why = " to give stock's numbers, which it does because of `generator=`" * (
@@ -110,7 +120,7 @@ def _as_stock_does(recorder: Recording, operator: Operator, arguments: dict[str,
     x, scope, how = arguments["self"], recorder.scope, (key, "is kept")  # a recomputation must choose the same
     known = recalled(recorder, how)
     is_kept = known[0] if known else _is_affordable(recorder, [x]) or x.nbytes < starts.SMALL
-    remember(recorder, how, is_kept)
+    _remember(recorder, is_kept, how)
     if scope.options.budget is not None:
         room.leave_free(scope.ledger, x.nbytes, recorder.pending.backward() is None)
     if is_kept or (drawn := noise.drawn_again(recorder, operator, arguments, key[0])) is NotImplemented:
@@ -144,11 +154,17 @@ def _may_escape(recorder: Recording) -> bool:
     return replaying is not None or not all(inside and regions.repeats_faithfully(region) for region in enclosing)
 
 
-def key_of(
-    operator: Operator, tensors: list[Tensor], device: torch.device, generator: torch.Generator | None = None
-) -> tuple[Any, ...]:
-    """For the draw that it would make now. It begins with a number that stands for the generator's state."""
-    return dispatch.under(None, _fingerprint, device, generator), operator, *(x.shape for x in tensors)
+def begin(
+    recorder: Recording, operator: Operator, tensors: list[Tensor], device: torch.device, generator: Any = None
+) -> Any:
+    """The key for the draw that it would make now. It begins with a number that stands for the generator's state."""
+    recorder.pending.requires(_is_new, recorder, operator, tensors, device, generator)
+    return recorder.draw
+
+
+def _is_new(recorder: Recording, operator: Operator, tensors: list[Tensor], *source: Any) -> bool:
+    recorder.draw = dispatch.under(None, _fingerprint, *source), operator, *[x.shape for x in tensors]
+    return not recalled(recorder, recorder.draw)
 
 
 def recalled(recorder: Recording, key: Any) -> list[Any]:
@@ -156,9 +172,14 @@ def recalled(recorder: Recording, key: Any) -> list[Any]:
     return [scope.draws[key] for scope in recorder.pending.scopes if key in scope.draws]
 
 
-def remember(recorder: Recording, key: Any, how: Any) -> None:
-    draws = recorder.scope.draws
-    draws[key] = how
+def remember(recorder: Recording, how: Any) -> None:
+    """For the draw that has begun."""
+    recorder.pending.again(_remember, recorder, how)
+
+
+def _remember(recorder: Recording, how: Any, key: Any = None) -> None:
+    draws, is_its_own = recorder.scope.draws, type(how) is _Drawn and how.scope is None
+    draws[key or recorder.draw] = how._replace(scope=weakref.ref(recorder.scope)) if is_its_own else how
     if len(draws) > _MOST_DRAWS:
         del draws[next(iter(draws))]
 
@@ -233,6 +254,8 @@ def _split_again(recorder: Recording, arguments: dict[str, Any], call: Any, owne
 
 def _fingerprint(device: torch.device, generator: torch.Generator | None) -> int:
     """A number that stands for the generator's state. That is on the host for every device, so nothing waits."""
+    if generator is None and device.type == "cuda" and generators.counts(default := generators.default_on(device)):
+        return generators.place_of(default)
     if generator is not None:
         state = generator.get_state()
     else:

@@ -20,7 +20,9 @@ from wholebatch._exact.record.snapshots import check_for_aliases, unchecked
 from wholebatch._exact.record.standins import READS, make_real, our_profile_functions
 from wholebatch._torch import dispatch
 
-_KNOWN = {"builtins", "sys", "math", "_weakref", "torch", "torch._C", "torch._C._nn"}  # the usual ones, for speed
+_LASTING = {"torch", *sys.stdlib_module_names}  # their functions can be remembered without keeping anything alive
+_MOST_FUNCTIONS = 4096
+_harmless: set[Any] = set()
 
 
 class _State(threading.local):
@@ -33,7 +35,7 @@ state = _State()
 @functools.cache
 def _links_to_torch(name: str) -> bool:
     top = name.partition(".")[0]
-    if top in ("torch", "numpy", "wholebatch") or top in sys.stdlib_module_names:
+    if top in ("numpy", "wholebatch"):
         return False
     if name not in sys.modules:  # as after `cpp_extension.load`
         return True
@@ -44,10 +46,11 @@ def _links_to_torch(name: str) -> bool:
 
 
 def _reads_memory(function: Any) -> bool:
-    # pybind11 writes each function's signature into its docstring.
     module = str(function.__module__)
-    own = module.partition(".")[0] == "torch"
-    return "_to_dlpack" in function.__name__ if own else _links_to_torch(module) or "Tensor" in (function.__doc__ or "")
+    if module.partition(".")[0] in _LASTING:
+        return "_to_dlpack" in function.__name__
+    # pybind11 writes each function's signature into its docstring.
+    return _links_to_torch(module) or "Tensor" in (function.__doc__ or "")
 
 
 def _recorder() -> Any:
@@ -56,6 +59,7 @@ def _recorder() -> Any:
 
 @dispatch.never_compiled
 def watch(frame: FrameType, event: str, function: Any) -> None:
+    """It hears of thousands of calls in a step, so the usual ones take the shortest way through."""
     if unchecked and dispatch.is_recording():  # the recorder is off the stack until its operator has returned
         check_for_aliases()
     if function is None or event == "return":
@@ -63,17 +67,24 @@ def watch(frame: FrameType, event: str, function: Any) -> None:
     if event != "c_call":
         if state.calls and function is state.calls[-1]:
             state.calls = state.calls[:-1]
-    elif (module := function.__module__) is None:
+    elif function.__module__ is None:
         # Another library's subclass of Tensor may have no memory either, and lacks a stand-in's methods.
         reads = function.__name__ in READS and isinstance(function.__self__, Tensor)
         if reads and not frame.f_globals.get("__name__", "").startswith("wholebatch"):
             make_real([function.__self__])
-    elif module not in _KNOWN or function.__name__[:10] == "_to_dlpack":
-        if (recorder := _recorder()) is None:
-            stop()
-        elif _reads_memory(function):
-            recorder.pending.settle()
-            state.calls += (function,)
+    elif function not in _harmless:
+        _at_a_new_function(function)
+
+
+def _at_a_new_function(function: Any) -> None:
+    if not _reads_memory(function):
+        if len(_harmless) < _MOST_FUNCTIONS and str(function.__module__).partition(".")[0] in _LASTING:
+            _harmless.add(function)
+    elif (recorder := _recorder()) is None:
+        stop()
+    else:
+        recorder.pending.settle()
+        state.calls += (function,)
 
 
 our_profile_functions.append(watch)

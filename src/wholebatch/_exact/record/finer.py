@@ -173,7 +173,9 @@ def _fold(recorder: Recording, x: Tensor, lead: Tensor) -> Tensor | None:
     if missing >= 2:
         return x
     # A view would not do even where there is one: a real tensor that has another is copied for its snapshot.
-    rows = dispatch.under(None, partial(torch.arange, len(lead) * lead.shape[1], device=x.device))
+    rows = recorder.pending.again(
+        dispatch.under, None, partial(torch.arange, len(lead) * lead.shape[1], device=x.device)
+    )
     once = x
     if is_repeated := not x.stride(-1) and x.shape[-1] > 1:  # along the row, as the gradient of a sum is
         once = recorder.view(x, (*x.shape[:-1], 1), x.stride(), int(x.storage_offset()))

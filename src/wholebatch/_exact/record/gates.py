@@ -136,18 +136,23 @@ class Gates:
         if self.inside or not self._is_outermost():
             # The compiler would skip each frame under the recorder, and some versions would never compile those again.
             recorded = compiling and not self.away
+            ledger.fits.has_compiled_parts |= compiling
             return unrecorded.measure(ledger, None, run, args, kwargs) if recorded else run(*args, **kwargs)
         was_away = self.away
         ledger.fits.is_compiled |= compiling
         try:
             self.inside, self._recorder.scope.call = True, object()
             call, fit = self._enter(module, args, kwargs, compiling)
+            if fit is None and ledger.summary and not (ledger.fits.is_compiled or ledger.fits.has_compiled_parts):
+                _calls.release(self)  # the calls within have nothing to pass a gate for, and each would cost the host
             if fit is None:
                 return unrecorded.measure(ledger, call, run, args, kwargs)
             known = unrecorded.Unrecorded(ledger, module, call, fit, self.wake)
             return unrecorded.run_call(known, module if compiling else run, args, kwargs)
         finally:
             self.inside, self._recorder.scope.call = False, None
+            if self.members:
+                _calls.hold(self)
             if compiling:
                 self._restore(was_away)
             elif ledger.fits.is_compiled:  # code that has been compiled passes no gate, unless the recorder is there

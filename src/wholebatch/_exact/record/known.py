@@ -15,6 +15,7 @@ Each tensor or value has a *register*. For `(x @ w).sum()`, with `x` split:
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -23,13 +24,14 @@ from torch import Tensor
 
 from wholebatch._exact.graph.calls import Call
 from wholebatch._exact.graph.layout import View
+from wholebatch._exact.plan.budget import Options
 from wholebatch._exact.record import collector
 from wholebatch._exact.record.deferral import parameter_of
 from wholebatch._exact.record.recording import Recording
 from wholebatch._exact.record.standins import mark_of, tensors_in
 from wholebatch._exact.record.trace import Trace
 from wholebatch._exact.rules.operators import Operator
-from wholebatch._exact.run.values import Binding
+from wholebatch._exact.run.values import Binding, Value
 from wholebatch._kernels.operands import PLAIN
 from wholebatch._torch import nodes, storage
 
@@ -57,13 +59,23 @@ class Saved(NamedTuple):
 
 class Deferred(NamedTuple):
     call: Call
-    inputs: tuple[int | Real, ...]  # a value is named by its register
+    inputs: tuple[int | Real | None, ...]  # a value is named by its register
     numbers: tuple[Any, ...]
     seed: int | None  # which of the trace's
     learns: int
     parameter: int | None  # the register of the weight that names its layer
     loose: bool
     first: int  # of the registers for its values
+
+
+class Given(NamedTuple):
+    """What a program reads of a `Binding`."""
+
+    call: Call
+    inputs: Sequence[Tensor | None]  # None for a value. It may be empty if all are
+    numbers: tuple[Any, ...]
+    seed: int
+    parameter: int
 
 
 class Whole(NamedTuple):
@@ -86,7 +98,9 @@ class KnownBackward(NamedTuple):
     given: tuple[Like | None, ...]  # the root's gradients, which are in the first registers
     saved: tuple[Saved, ...]
     forward: tuple[tuple[int, int], ...]  # the register for each of the trace's values that it reads
-    before: tuple[Deferred | Whole, ...]
+    calls: tuple[Deferred, ...]
+    alike: tuple[Given, ...]  # for each. Most are the same at every step
+    before: tuple[int | Whole, ...]  # with the numbers of the calls for which that is not so
     last: int  # the node after which everything is computed
     standins: tuple[tuple[int, bool], ...]  # the values that autograd then holds, and whether it is done with each
     after: tuple[Whole, ...]  # such as the sum of a tied weight's two gradients
@@ -119,16 +133,28 @@ def _is_at(alias: Any, tensor: Tensor, distance: int) -> bool:
     return is_shared and alias.storage_offset() - tensor.storage_offset() == distance
 
 
+def bound(line: Deferred, given: Given, registers: list[Any], options: Options, backward: bool) -> Binding:
+    """It reads its values from the registers, and puts its own there."""
+    call, sources, numbers, _, learns, _, loose, first = line
+    inputs = [registers[x] if type(x) is int else given.inputs[place] for place, x in enumerate(sources)]
+    binding = Binding(call, inputs, numbers, options, backward, given.seed, learns, given.parameter)
+    registers[first : first + len(call.made)] = binding.make(loose)
+    return binding
+
+
 class Replay:
     """One known backward pass. Until `bind`, nothing has been done that would have to be undone."""
 
-    def __init__(self, known: KnownBackward, recorder: Recording, trace: Trace, order: list[Any]) -> None:
-        self._known, self._recorder, self._trace, self._order = known, recorder, trace, order
+    def __init__(self, known: KnownBackward, recorder: Recording, order: list[Any], seeds: list[int]) -> None:
+        """`seeds` are those of the forward's random operators."""
+        self._known, self._recorder, self._order, self._seeds = known, recorder, order, seeds
         self._registers: list[Any] = [None] * known.registers
         self._spent: list[Tensor] = []
+        self.given: list[Given] = []  # for each call
+        self.bindings: list[weakref.ref[Binding]] = []
 
     def gather(self, gradients: Sequence[Tensor | None]) -> bool:
-        """Takes what the pass reads. False if any of it is not as it was."""
+        """Takes the real tensors that the pass reads. False if any of it is not as it was."""
         known, registers, order = self._known, self._registers, self._order
         if tuple(x if x is None else like(x) or False for x in gradients) != known.given:
             return False
@@ -140,41 +166,72 @@ class Replay:
             for other, distance in aliases:
                 if not _is_at(nodes.unpacked(order[node], other), tensor, distance):
                     return False
-        for register, number in known.forward:
-            if (value := self._trace.values[number]()) is None:
+        return True
+
+    def take_values(self, trace: Trace) -> bool:
+        """False if any of the forward's that it reads has gone."""
+        for register, number in self._known.forward:
+            if (value := trace.values[number]()) is None:
                 return False
-            registers[register] = value
+            self._registers[register] = value
         return True
 
     def bind(self) -> None:
-        """Leaves everything as it would be if the nodes up to the last had been recorded."""
+        """Runs the operators that run at once, and finds each call's real tensors."""
         known, registers, scope, pending = self._known, self._registers, self._recorder.scope, self._recorder.pending
-        options, ledger, take, flops = scope.options, scope.ledger, pending.snapshots.take, scope.ledger.flops
-        seeds = self._trace.seeds
+        # Nothing can write to a saved tensor before the program runs. But a kernel could move one that is exported.
+        steady = set() if pending.snapshots.borrowed else {saved.register for saved in known.saved}
+        take, given, flops = pending.snapshots.take, list(known.alike), scope.ledger.flops
         collector.slow_down(pending)
         for line in known.before:
             if isinstance(line, Whole):
                 self._run(line)
                 continue
-            call, sources, numbers, seed, learns, parameter, loose, first = line
-            inputs = [
-                registers[x] if type(x) is int else take(x.of(registers), scope, True, True, False)  # type: ignore[union-attr]
-                for x in sources
-            ]
+            call, sources, numbers, seed, _, parameter, _, _ = known.calls[line]
+            inputs: list[Tensor | None] = []
+            for x in sources:
+                if type(x) is not Real:
+                    inputs.append(None)
+                else:
+                    tensor = x.of(registers)
+                    inputs.append(tensor if x.register in steady else take(tensor, scope, True, True, False))
             weight = 0 if parameter is None else parameter_of(registers[parameter])
-            binding = Binding(call, inputs, numbers, options, True, 0 if seed is None else seeds[seed], learns, weight)
-            registers[first : first + len(call.made)] = binding.make(loose)
-            pending.note(binding)
-        self._registers = [None] * known.registers  # a value that nothing holds is not computed
-        for register in known.lasting:
+            given[line] = Given(call, inputs, numbers, 0 if seed is None else self._seeds[seed], weight)
+        self.given, scope.ledger.flops = given, flops
+        self._keep(*known.lasting, *(register for register, _ in known.forward))
+
+    def _keep(self, *wanted: int) -> None:
+        registers, self._registers = self._registers, [None] * self._known.registers
+        for register in wanted:
             self._registers[register] = registers[register]
+
+    def defer(self) -> None:
+        """Leaves everything as it would be if the nodes up to the last had been recorded."""
+        known, registers, scope, pending = self._known, self._registers, self._recorder.scope, self._recorder.pending
+        for line, given in zip(known.calls, self.given, strict=True):
+            pending.note(binding := bound(line, given, registers, scope.options, True))
+            self.bindings.append(weakref.ref(binding))
+        self.given = []
+        self._keep(*known.lasting)  # a value that nothing holds is not computed
         for register, is_spent in known.standins:
             tensor = pending.stand_in(registers[register], scope, True)
             if is_spent:
                 self._spent.append(tensor)
             else:
                 self._registers[register] = tensor
-        ledger.flops, ledger.unsplit_peak = flops + known.flops, max(ledger.unsplit_peak, known.unsplit_peak)
+        ledger = scope.ledger
+        ledger.flops, ledger.unsplit_peak = ledger.flops + known.flops, max(ledger.unsplit_peak, known.unsplit_peak)
+
+    def values(self) -> dict[int, Value]:
+        """Those that are to be computed, by their registers."""
+        standins = self._known.standins
+        return {register: mark_of(self._registers[register]).value for register, spent in standins if not spent}
+
+    def take_gradients(self, computed: dict[int, Tensor]) -> None:
+        """In place of `defer`."""
+        self.given = []
+        for register, tensor in computed.items():
+            self._registers[register] = tensor
 
     def spent(self) -> list[Tensor]:
         return self._spent

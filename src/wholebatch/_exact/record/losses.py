@@ -32,7 +32,7 @@ def _forward(recorder: Recording, operator: Operator, arguments: dict[str, Any])
         return NotImplemented
     if (results := recorder.defer(operator, arguments)) is NotImplemented:
         return results
-    return results[0], dispatch.under(None, _total_weight, labels, weights, ignored, x.dtype)
+    return results[0], recorder.pending.again(dispatch.under, None, _total_weight, labels, weights, ignored, x.dtype)
 
 
 EXPANSIONS = dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward"), _forward)

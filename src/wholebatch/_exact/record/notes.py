@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from itertools import count
 from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 import torch
@@ -18,7 +19,7 @@ from torch import Tensor
 
 from wholebatch._exact.graph.layout import View
 from wholebatch._exact.record import known
-from wholebatch._exact.record.known import Deferred, Gradient, KnownBackward, Real, Saved, Whole
+from wholebatch._exact.record.known import Deferred, Given, Gradient, KnownBackward, Real, Saved, Whole
 from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.record.standins import Buffer, tensors_in
 from wholebatch._exact.record.trace import Trace
@@ -86,9 +87,9 @@ class Notes:
         self._peak = 0
         self._gradients: list[tuple[int, Real, bool]] = []
 
-    def _register(self, count: int = 1) -> int:
-        self._count += count
-        return self._count - count
+    def _register(self, more: int = 1) -> int:
+        self._count += more
+        return self._count - more
 
     def _origin_of(self, x: Tensor) -> _Origin | None:
         found = self._origins.get(id(storage.storage_of(x)))
@@ -238,12 +239,23 @@ class Notes:
             for leaf, source, is_dense in self._gradients
         )
         late = {x.register for line in self._after for x in _reals([line.args, list(line.kwargs.values())])}
+        calls, numbers = tuple(line for line in self._before if isinstance(line, Deferred)), count()
+        before: list[int | Whole] = []
+        for line in self._before:
+            if isinstance(line, Whole):
+                before.append(line)
+                continue
+            number = next(numbers)
+            if line.call.random or Real in map(type, line.inputs):
+                before.append(number)
         return KnownBackward(
             self._count,
             self._given,
             tuple(self._saved.values()),
             tuple(self._forward),
-            tuple(self._before),
+            calls,
+            tuple(Given(line.call, (), line.numbers, 0, 0) for line in calls),
+            tuple(before),
             self._last,
             tuple(self._standins),
             tuple(self._after),

@@ -6,7 +6,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -24,6 +24,7 @@ from wholebatch._exact.run.values import Binding, Value, spread_loss
 from wholebatch._torch import dispatch, internals, nodes, storage
 
 _UNASKED = object()
+_Result = TypeVar("_Result")
 
 
 class Pending:
@@ -39,6 +40,8 @@ class Pending:
         self.updates: list[updates.Update] = []
         self.backward: Callable[[], Any] = lambda: None  # a weak reference to the backward pass being recorded
         self.notes: Any = None  # while that is being written down
+        self.step_notes: Any = None  # while the forward is: see `steps`
+        self.replay: Any = None  # while a known step is being followed, and nothing is recorded
         self.skipped: int | None = None  # the pass whose nodes are running with no gradients
         self._sums: list[weakref.ref[Binding]] = []
         self._collectives: list[Binding] = []  # other ranks wait for these, whether or not this one needs the result
@@ -57,16 +60,56 @@ class Pending:
         """The same, and launches whatever can be launched already."""
         self.note(binding)
         if self._ahead is _UNASKED:
-            self._ahead = ahead.follow(binding, self.scope.options, self.scope.ledger)
+            self._ahead = ahead.follow(binding.call, binding, self.scope.options, self.scope.ledger)
         if self._ahead is not None and self._ahead.see(binding, values):
-            self.unseen(self._launch)
+            self.launch(self._ahead)
+
+    def launch(self, start: ahead.HeadStart) -> None:
+        with self.scope.ledger.lock:
+            self.unseen(start.drop if self.streams.are_several else start.launch)
+
+    def take_over(self, start: ahead.HeadStart | None) -> None:
+        """From a replay, whose calls it is about to be shown again."""
+        self._ahead = start
+        if start is not None:
+            start.rewind()
+
+    def again(self, function: Callable[..., _Result], *args: Any) -> _Result:
+        """Calls the function. A replay of this step will call it again, with its own tensors."""
+        result = function(*args)
+        if self.step_notes is not None:
+            self.step_notes.again(function, args, result)
+        return result
+
+    def requires(self, predicate: Callable[..., bool], *args: Any) -> bool:
+        """Asks something that the operator's arguments do not settle. A replay goes on only while it is so."""
+        holds = predicate(*args)
+        if self.step_notes is not None:
+            self.step_notes.requires(predicate, args) if holds else self.step_notes.stop()
+        return holds
+
+    def stop_notes(self) -> None:
+        """What is done for this operator cannot be replayed."""
+        if self.step_notes is not None:
+            self.step_notes.stop()
+
+    def catch_up(self) -> None:
+        if self.replay is not None:
+            self.replay.catch_up()
 
     def stand_in(self, value: Value, scope: Scope, backward: bool) -> Tensor:
-        layout, ledger = value.layout, scope.ledger
+        layout = value.layout
         # Autograd shows the allocator the address of each gradient that passes from one stream to another.
         message = None if backward and scope.crosses_streams else HOLLOW
         tensor, hollow = storage.hollow(layout.described, layout.device, layout.nbytes, message)
-        buffer = Buffer(self, scope, value, backward, tensor, hollow)
+        self.adopt(value, scope, backward, hollow, [weakref.ref(tensor)])
+        tensor.__class__ = StandIn
+        return tensor
+
+    def adopt(self, value: Value, scope: Scope, backward: bool, hollow: Any, tensors: list[Any]) -> None:
+        """That storage, which those weak references' tensors are on, contains the value."""
+        layout, ledger = value.layout, scope.ledger
+        buffer = Buffer(self, scope, value, backward, hollow, tensors)
         if not self.deferring:
             self.deferring = self.used = True
             collector.slow_down(self)
@@ -75,20 +118,19 @@ class Pending:
         self.scope.buffers.append(reference)
         if layout.batch and scope.options.budget is not None:
             ledger.standins.append(reference)
-        return tensor
 
     def put_off(self, update: updates.Update) -> None:
         """The running statistics stay as they are until something looks at them."""
         self.updates.append(update)
         shared = False
         for tensor in update.buffers():
-            setattr(memory := storage.storage_of(tensor), MARK, self)
+            setattr(storage.storage_of(tensor), MARK, self)
             self._awaiting.append(tensor)
             if type(tensor) is Tensor:
                 tensor.__class__ = StandIn
-            shared = shared or (tensor.is_cpu and not memory.resizable())
+            shared = shared or updates.is_seen_by_numpy(tensor)
         if shared and update.moments:
-            self.flush()  # NumPy has a view of it, and could look at any time
+            self.flush()
 
     def rejoin(self) -> bool:
         """Resumes recording for a hook that autograd calls before ours."""
@@ -100,20 +142,19 @@ class Pending:
 
     def read(self, tensors: Iterable[Tensor], why: str | None = None) -> None:
         """Makes tensors real. With `why`, that is reported."""
+        self.catch_up()
         self.unseen(self._read, list(tensors), why)
 
     def flush(self) -> None:
         """Runs every sum, collective and update that waits."""
+        self.catch_up()
         if self._sums or self._collectives or self.updates:
             self.unseen(self._realise, [], True)
 
     def settle(self, *, gradients: bool = False, leaving: Collection[Any] = ()) -> None:
         """Makes real whatever Python holds, and with `gradients` all that backward has made. The rest can wait."""
+        self.catch_up()
         self.unseen(self._settle, gradients, leaving, internals.is_wrapping())
-
-    def _launch(self) -> None:
-        with self.scope.ledger.lock:
-            self._ahead.drop() if self.streams.are_several else self._ahead.launch()
 
     def before_writing(self, tensors: list[Tensor] | None = None) -> None:
         """Those tensors may be about to change, or with None any."""
@@ -129,7 +170,9 @@ class Pending:
 
     def abandon(self) -> None:
         """Forgets what waits. The running statistics stay as they were."""
-        self.unseen(lambda: updates.abandon(self._take()[1]))
+        self.stop_notes()
+        self.catch_up()
+        self.unseen(lambda: updates.abandon(self.take_updates()))
         self.scope.ledger.fail()
         collector.restore(self)
         self._ahead = _UNASKED
@@ -139,6 +182,8 @@ class Pending:
         self.settle(gradients=after_backward)
         for scope in self.scopes if after_backward else (self.scope,):
             scope.ledger.close(after_backward=after_backward)
+        if not self.scope.ledger.trains:  # so that each batch of an evaluation begins alike
+            self.scope.trace.forget()
         collector.restore(self)
 
     def _fail(self, taken: list[updates.Update], error: BaseException) -> None:
@@ -203,9 +248,12 @@ class Pending:
         if not gradients and self.scope.options.budget is not None:  # the plan must know what room the copies take
             self._own()
         self._realise(wanted, True, ends=True)
+        self.settled(owns=not leaving)  # those would hold the whole backward pass for a moment longer
+
+    def settled(self, *, owns: bool = False) -> None:
         self.deferring = False
         self.scope.settled()
-        if not leaving:  # those would hold the whole backward pass for a moment longer
+        if owns:
             self._own()
         storage.end_snapshots()
 
@@ -221,21 +269,24 @@ class Pending:
             *(binding for reference in self._sums if (binding := reference()) and not binding.ran),
         ]
 
-    def _take(self) -> tuple[list[Binding], list[updates.Update]]:
-        due, taken, awaiting = self.due(), self.updates, self._awaiting
+    def take_updates(self) -> list[updates.Update]:
+        """And forgets the sums and collectives, which the caller has taken or given up."""
+        taken, awaiting = self.updates, self._awaiting
         self._sums, self._collectives, self.updates, self._awaiting = [], [], [], []
         for tensor in awaiting:
             vars(storage.storage_of(tensor)).pop(MARK, None)
             unguard(tensor)
-        return due, taken
+        return taken
 
     def _realise(self, buffers: list[Buffer], everything: bool, *, ends: bool = False) -> None:
-        due, taken = self._take() if everything else ([], [])
+        due, taken = (self.due(), self.take_updates()) if everything else ([], [])
         snapshots.check_for_aliases()  # a profiler may have had the place of `extensions.watch`
         marks = [mark_of(moments) for update in taken for moments in update.moments]
         wanted = {buffer: buffer.value for buffer in (*buffers, *marks) if buffer and buffer.value is not None}
         values = list(dict.fromkeys(wanted.values()))
         scope, in_backward = self.scope, self.backward() is not None
+        if self.step_notes is not None:
+            self.step_notes.computing(list(wanted))
         if self.notes is not None:
             self.notes.read()
         elif values and not in_backward:
@@ -250,7 +301,9 @@ class Pending:
         in_forward = scope.options.budget is not None and not in_backward and scope.is_in_forward()
         try:
             self.streams.wait()
-            moment = Moment(in_forward, in_backward, ends, not everything, scope.name)
+            moment = Moment(
+                in_forward, in_backward, ends, not everything, scope.name, self.step_notes and self.step_notes.running
+            )
             real = dict(zip(values, compute(due, values, owner.options, owner.ledger, moment), strict=True))
         except BaseException as error:
             self._fail(taken, error)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter
@@ -47,18 +48,30 @@ class Seen:
 
 def recognised(recorder: Recording, trace: Trace, root: Any, inherited: bool) -> tuple[Seen, list[Any]] | None:
     """With its nodes, in the order in which they will run. None if the pass must simply be recorded."""
-    if trace.first is None or not trace.calls or trace.hooks != nodes.hooks_registered() or not _is_usual(recorder):
+    if not trace.calls or not may_be_known(recorder, trace):
         return None
-    ledger, key = recorder.scope.ledger, hash(tuple(trace.calls))
-    entries = [*_conditions(recorder, inherited), *trace.calls, *trace.entries]
+    scope, ledger, key = recorder.scope, recorder.scope.ledger, hash(tuple(trace.calls))
+    memory = ledger.unsplit.total(), ledger.unsplit_peak, ledger.allowance.limit(ledger.unsplit_peak)
+    splitting = scope.options, scope.grain, *scope.batches
+    entries = [*conditions(recorder, inherited), memory, splitting, *trace.calls, *trace.entries]
     if (seen := ledger.backwards.get(key)) is None or seen.entries != entries:
         ledger.backwards[key] = Seen(entries)
         return None
     if seen.rest:
         seen.rest -= 1
         return None
-    if _retain_gradients(recorder, trace):
-        return None
+    buffers = filter(None, (reference() for reference in scope.buffers))
+    order = order_of(seen, recorder, trace, root, chain.from_iterable(buffer.tensors for buffer in buffers))
+    return (seen, order) if order else None
+
+
+def order_of(seen: Seen, recorder: Recording, trace: Trace, root: Any, stand_ins: Iterable[Any]) -> list[Any] | None:
+    """The nodes, if nobody is watching them. `stand_ins` are weak references to the forward's."""
+    assert trace.first is not None
+    # `retain_grad` leaves no sign on a node, but it matters only while its tensor lives.
+    with dispatch.without_torch_function():
+        if any(map(_retains_grad, storage.all_alive(chain(trace.results, recorder.seen, stand_ins)))):
+            return None
     if (order := nodes.execution_order(root)) is None:
         seen.give_up()
         return None
@@ -68,32 +81,24 @@ def recognised(recorder: Recording, trace: Trace, root: Any, inherited: bool) ->
     if seen.callers is None:
         seen.give_up()
         return None
-    return (seen, order) if _are_unwatched(leaves, seen, ledger.device) else None
+    return order if _are_unwatched(leaves, seen, recorder.scope.ledger.device) else None
 
 
-def _is_usual(recorder: Recording) -> bool:
+def may_be_known(recorder: Recording, trace: Trace) -> bool:
     scope, streams = recorder.scope, recorder.pending.streams
+    if trace.first is None or trace.hooks != nodes.hooks_registered():
+        return False
     if scope.synchronised or scope.crosses_streams or streams.note(scope.ledger.device) or streams.have_been_several:
         return False
     is_watched = dispatch.depth() > 1 or torch.is_anomaly_enabled() or internals.is_transforming()
     return not (is_watched or torch.is_grad_enabled())
 
 
-def _conditions(recorder: Recording, inherited: bool) -> tuple[Any, ...]:
-    """What else backward's operators depend on, and how they are split."""
-    scope, ledger = recorder.scope, recorder.scope.ledger
-    autocast = [torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in ("cpu", ledger.device.type)]
-    memory = ledger.unsplit.total(), ledger.unsplit_peak, ledger.allowance.limit(ledger.unsplit_peak)
-    splitting = scope.options, scope.grain, scope.unsplit, *scope.batches, backends.state()
-    return flags.read(), autocast, nodes.keeps_graph(), inherited, memory, splitting
-
-
-def _retain_gradients(recorder: Recording, trace: Trace) -> bool:
-    """`retain_grad` leaves no sign on a node, but it matters only while its tensor lives."""
-    buffers = filter(None, (reference() for reference in recorder.scope.buffers))
-    references = chain(trace.results, recorder.seen, chain.from_iterable(buffer.tensors for buffer in buffers))
-    with dispatch.without_torch_function():
-        return any(map(_retains_grad, storage.all_alive(references)))
+def conditions(recorder: Recording, inherited: bool) -> tuple[Any, ...]:
+    """What else backward's operators depend on."""
+    kinds = "cpu", recorder.scope.ledger.device.type
+    autocast = [torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in kinds]
+    return flags.read(), autocast, nodes.keeps_graph(), inherited, recorder.scope.unsplit, backends.state()
 
 
 def _graph(order: list[Any], first: int) -> list[Any]:

@@ -33,6 +33,7 @@ from wholebatch._exact.record import (
     recurrent,
     shortcuts,
     starts,
+    steps,
     tiles,
 )
 from wholebatch._exact.record.cursor import is_plain
@@ -40,6 +41,7 @@ from wholebatch._exact.record.hooks import Hooks
 from wholebatch._exact.record.recording import Recording
 from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.record.standins import Buffer, is_split, mark_of, marks_of, tensors_in
+from wholebatch._exact.record.steps.known import MISS
 from wholebatch._exact.record.streams import side_stream
 from wholebatch._exact.record.trace import constants, makes_a_node
 from wholebatch._exact.rules.calls import Start
@@ -58,6 +60,7 @@ _EXPANSIONS = (
 )
 _SHIFTED = "clone", "_to_copy", "_log_softmax"  # what is first done to `logits[:, :-1]`
 _is_tensor = partial(type.__instancecheck__, Tensor)
+_run_unseen = partial(dispatch.run, seen=False)
 _COUNT = torch.ops.aten.add_.Tensor
 
 
@@ -97,15 +100,24 @@ class Recorder(Recording):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if watching := getprofile() is extensions.watch:
             setprofile(None)
-        was_deferring = self.pending.deferring
+        pending = self.pending
+        was_deferring = pending.deferring
         try:
             with dispatch.without_torch_function():
-                if (result := self._as_last_time(func, args, kwargs or {})) is not None:
-                    return result
+                if (replay := pending.replay) is not None and pending.skipped is None:
+                    if (result := replay.follow(func, args, kwargs)) is not MISS:
+                        return result
+                    replay.catch_up()
+                if pending.skipped is not None and pending.skipped == nodes.task():
+                    return nodes.without_a_gradient(func, args, kwargs or {})
+                pending.catch_up()
                 if types and not all(map(is_plain, types)) and not dispatch.depth():
                     self.scope.trace.forget()
+                    pending.stop_notes()
                     return NotImplemented  # the operators on what that subclass wraps will come back here
-                return self._handle(func, args, kwargs or {})
+                if not was_deferring and self._may_begin_a_step(func, args, kwargs or {}):
+                    return steps.begin(self, self._record, func, args, kwargs or {})
+                return steps.noted(self, self._record, func, args, kwargs or {})
         finally:
             # Autograd's thread has a profile function of its own.
             if self.pending.deferring:
@@ -122,6 +134,17 @@ class Recorder(Recording):
             yield
         finally:
             self._moving = False
+
+    def _may_begin_a_step(self, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        operator = operator_of(func)
+        if operator is None or operator.name not in starts.NAMES or nodes.task() != self.task or dispatch.is_tracing():
+            return False
+        self._join_forward(tensors_in(args), kwargs)
+        return not self._moving and steps.may_begin(self)
+
+    def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = self._as_last_time(func, args, kwargs)
+        return self._handle(func, args, kwargs) if result is None else result
 
     def _as_last_time(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The results, or None if the operator has no shortcut here."""
@@ -141,8 +164,6 @@ class Recorder(Recording):
             return shortcuts.take(shortcut, pending, scope, args, kwargs, in_backward) if is_still_next else None
 
     def _handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.pending.skipped is not None and self.pending.skipped == nodes.task():
-            return nodes.without_a_gradient(func, args, kwargs)
         operator = known.get(id(func)) or operator_of(func)
         if operator is None:
             return self._higher_order(func, args, kwargs)
@@ -201,6 +222,8 @@ class Recorder(Recording):
                 if (result := self._within_a_sample(operator, arguments, bool(marks))) is not NotImplemented:
                     return result
                 marks = marks and marks_of(tensors_in(arguments.values()))
+            if expand and operator.name in recurrent.EXPANSIONS:
+                self.pending.stop_notes()
             if expand and (result := expand(self, operator, arguments)) is not NotImplemented:
                 return result
             if operator.name in starts.SUMS and not in_backward and self.scope.grain != TILED:
@@ -241,7 +264,11 @@ class Recorder(Recording):
         elif operator.is_view and not values:
             scope.trace.note_whole(tensors)
         elif operator.name == "ones_like" and self.pending.used and tensors[0].numel() == 1:
-            self.hooks.on_tensor(tensors[0])  # `backward` begins so, and is best joined before its first node runs
+            self.pending.again(Recorder._join_at, self, tensors[0])
+
+    def _join_at(self, loss: Tensor) -> None:
+        """`backward` begins with its `ones_like`, and is best joined before its first node runs."""
+        self.hooks.on_tensor(loss)
 
     def _within_a_sample(self, operator: Operator, arguments: dict[str, Any], is_marked: bool) -> Any:
         """For a step that is cut finer than its samples. May change `arguments`, or make the call and return its
@@ -264,23 +291,20 @@ class Recorder(Recording):
         self, operator: Operator, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], marks: list[Any]
     ) -> None:
         if operator.target is _COUNT and Buffer not in map(type, marks) and not args[0].dim():
-            self.counted = batchnorm.note_count(self, args[0])
+            batchnorm.note_count(self, args[0])
         if len(marks) < len(tensors) and self.pending.used:
-            self._protect_snapshots(operator, args, kwargs, tensors)
+            named = [x for key, x in zip(operator.arguments, args, strict=False) if key in operator.written]
+            written = tensors if operator.communicates else tensors_in((*named, *kwargs.values()))
+            if written := [x for x in written if x.layout is torch.strided and mark_of(x) is None]:
+                self.pending.again(Recorder._protect_snapshots, self, written, operator.name == "record_stream")
         if operator.resizes:
             storage.stop_sharing([x for x in tensors if type(mark_of(x)) is not Buffer])
 
-    def _protect_snapshots(self, operator: Operator, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> None:
+    def _protect_snapshots(self, written: list[Tensor], is_for_a_stream: bool) -> None:
         """A snapshot may be borrowed, or on an accelerator shared across streams."""
-        if not (self.pending.snapshots.borrowed or operator.name == "record_stream" or side_stream(tensors[0].device)):
-            return
-        if not operator.communicates:
-            written = [x for key, x in zip(operator.arguments, args, strict=False) if key in operator.written]
-            tensors = tensors_in((*written, *kwargs.values()))
-        tensors = [tensor for tensor in tensors if tensor.layout is torch.strided and mark_of(tensor) is None]
-        self.pending.before_writing(tensors)
-        shared = [tensor for tensor in tensors if type(tensor) in PLAIN and storage.is_lazy_copy(tensor)]
-        if shared and (operator.name == "record_stream" or side_stream(shared[0].device) is not None):
+        self.pending.before_writing(written)
+        crossing = written if is_for_a_stream else [x for x in written if side_stream(x.device) is not None]
+        if shared := [tensor for tensor in crossing if type(tensor) in PLAIN and storage.is_lazy_copy(tensor)]:
             self.pending.streams.distrust(shared[0].device)  # the allocator ignores `record_stream` on shared memory
             storage.stop_sharing(shared)  # CUDA copies on the default stream, unordered with this write
             torch.cuda.synchronize(shared[0].device)
@@ -300,17 +324,22 @@ class Recorder(Recording):
 
     def _view(self, operator: Operator, args: Any, kwargs: dict[str, Any], marks: list[Any]) -> Any:
         if marks and type(marks[0]) is Buffer and marks[0].real is None:
-            result = dispatch.run(operator.target, args, kwargs, seen=False)
+            if operator.written:  # as `transpose_` is
+                return self.pending.again(_run_unseen, operator.target, args, kwargs)
+            result = _run_unseen(operator.target, args, kwargs)
             for tensor in (result,) if isinstance(result, Tensor) else result:
                 if tensor is not args[0]:
                     marks[0].track(tensor)
             return result
         if marks:
             self.pending.read(args[:1])
-        result = dispatch.run(operator.target, args, kwargs)
+        result = self.pending.again(dispatch.run, operator.target, args, kwargs)
         if operator.name in ("view", "_unsafe_view") and args[0].dim() > 2:
-            self.folded = weakref.ref(result), args[0].shape[0]
+            self.pending.again(Recorder._note_folded, self, result, args[0].shape[0])
         return self.noted(result, () if operator.name == "detach" else args[:1])
+
+    def _note_folded(self, rows: Tensor, samples: int) -> None:
+        self.folded = weakref.ref(rows), samples
 
     def _join_backward(self, has_stand_ins: bool) -> None:
         found, node = self.pending.backward(), nodes.running()

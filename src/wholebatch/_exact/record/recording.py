@@ -50,6 +50,7 @@ class Recording(dispatch.Mode):
         self.is_open: Callable[[], Any] = lambda: True
         self.whole_in: Any = None  # an autograd node that runs compiled code
         self.counted: Any = None  # the stock layer that has just raised its counter, for an update that is to be made
+        self.draw: Any = None  # stands for the random operator that is being recorded: see `draws`
         self.folded: tuple[Callable[[], Any], int] = lambda: None, 0  # the latest view of rows, and its samples
         self._prune_at = _FEWEST_TO_PRUNE
 
@@ -180,9 +181,9 @@ class Recording(dispatch.Mode):
         # What is done as `.grad` is written, by DDP or by an optimizer in a hook, is not the step's.
         counts = not (found.foreign or nodes.accumulates(nodes.running())) if found else self.scope.ledger.is_open
         if operator.written or not counts or (operator.name == "empty" and args and args[0] == [0]):
-            result = dispatch.run(operator.target, args, kwargs)
+            result = self.pending.again(dispatch.run, operator.target, args, kwargs)
         else:
-            result = whole.run(self.scope, operator, args, kwargs, tensors, found is not None)
+            result = whole.run(self.pending, self.scope, operator, args, kwargs, tensors, found is not None)
         if self.pending.notes is not None:
             self.pending.notes.whole(operator, args, kwargs, result)
         return self.noted(result, () if operator.name in rules.making.NAMES else tensors)
@@ -191,11 +192,14 @@ class Recording(dispatch.Mode):
         """Remembers a real result, if autograd may give it a node. No other: `swap_tensors` refuses what is."""
         learns = torch.is_grad_enabled() and any(map(_requires_grad, inputs))
         if learns or internals.is_inside_autograd_function():
-            self.seen += map(weakref.ref, (result,) if type(result) is Tensor else tensors_in((result,)))
+            self.pending.again(Recording._see, self, result)
+        return result
+
+    def _see(self, result: Any) -> None:
+        self.seen += map(weakref.ref, (result,) if type(result) is Tensor else tensors_in((result,)))
         if len(self.seen) > self._prune_at:
             self.seen[:] = map(weakref.ref, storage.all_alive(self.seen))
             self._prune_at = 2 * len(self.seen) + _FEWEST_TO_PRUNE
-        return result
 
     def hook_results(self, always: bool = False) -> None:
         """Sees that a later backward pass is recorded too. It can enter the graph only at a tensor that is real."""

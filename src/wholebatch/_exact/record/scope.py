@@ -77,7 +77,7 @@ class Scope:
         self.synchronised = False
         self.crosses_streams = False  # or devices
         self._members: dict[int, tuple[weakref.ref[nn.Module], bool]] = {}  # whether each is the model's
-        self._first, self._calls = 0, 0
+        self.first_layer, self.calls = 0, 0  # its id, and how often it has been called again
         self.call: object = None  # stands for the outermost call of the model that is running, under a budget
         self._latest: object = None  # the same, when the first layer was last called
 
@@ -168,15 +168,19 @@ class Scope:
 
     def started(self, module: nn.Module) -> int:
         """Notes where splitting may start. Returns how often the model has been called again since `settled`."""
-        if not self._first:
-            self._first = id(module)
-        elif self._first == id(module) and not (self.call is self._latest is not None and torch.is_grad_enabled()):
-            self._calls += 1  # and not merely its first layer, as a loop over time calls a cell
-        self._latest = self.call if self._first == id(module) else self._latest
-        return self._calls
+        if not self.first_layer:
+            self.first_layer = id(module)
+        elif self.first_layer == id(module) and not (self.call is self._latest is not None and torch.is_grad_enabled()):
+            self.calls += 1  # and not merely its first layer, as a loop over time calls a cell
+        if self.first_layer == id(module):
+            self.note_first_call()
+        return self.calls
+
+    def note_first_call(self) -> None:
+        self._latest = self.call
 
     def settled(self) -> None:
-        self._first, self._calls = 0, 0
+        self.first_layer, self.calls = 0, 0
 
     def note_whole(self, nbytes: int, why: str) -> None:
         """Split tensors of that size are about to be made whole."""

@@ -63,6 +63,10 @@ class _Shared(NamedTuple):
 unchecked: dict[int, list[_Shared]] = {}  # by thread
 
 
+def _copy_now(lazy: Tensor) -> None:
+    storage.assign_data(lazy, storage.copy(lazy))
+
+
 def check_for_aliases() -> None:
     """A DLPack export leaves no trace but a reference, and those can be counted only once the operator has returned."""
     for tensor, copy, saved, scope, snapshots in unchecked.pop(threading.get_ident(), ()):
@@ -74,7 +78,7 @@ def check_for_aliases() -> None:
                 setattr(storage.storage_of(tensor), _EXPORTED, True)
                 snapshots.borrow(tensor, copy, scope, False)
             else:
-                storage.assign_data(copy, dispatch.under(None, storage.copy, copy))
+                dispatch.under(None, _copy_now, copy)
                 _count_copy(scope.ledger, copy, False)
 
 
@@ -89,8 +93,11 @@ class Snapshots:
         """
         ledger = scope.ledger
         ledger.adopt(tensor)
+        if lazily and ledger.is_counted(tensor) and (copy := storage.lazy_copy(tensor)) is not None:
+            ledger.count_shared(tensor, copy)  # the step made it, as autocast makes a weight's cast
+            return copy
         memory, is_a_weight = storage.storage_of(tensor), _is_a_weight(tensor)
-        exposed = tensor.is_cuda and cuda.live_graphs() and not ledger.is_counted(tensor)
+        exposed = tensor.is_cuda and bool(cuda.live_graphs())
         fresh = not (backward or storage.is_lazy_copy(tensor))  # exporting it would have ended the sharing
         if fresh and is_a_weight and tensor.nbytes > _SMALL:
             setattr(memory, _EXPORTED, _is_exported(tensor, ledger))
@@ -100,7 +107,7 @@ class Snapshots:
             ledger.count_shared(tensor, copy)
             if getattr(memory, _EXPORTED, False):
                 self.borrow(tensor, copy, scope, backward)
-            elif fresh and not (tensor.requires_grad or ledger.is_counted(tensor)):
+            elif fresh and not tensor.requires_grad:
                 unchecked.setdefault(threading.get_ident(), []).append(_Shared(tensor, copy, saved, scope, self))
         elif (backward or is_a_weight) and not _may_change_unseen(tensor):
             self.borrow(tensor, copy := storage.alias(tensor), scope, backward)

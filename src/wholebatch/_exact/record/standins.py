@@ -67,19 +67,27 @@ class Keeper(Protocol):
     def rejoin(self) -> bool: ...
 
 
+class Replayed:
+    """The mark of a storage whose `Buffer` has yet to be made: see `steps`."""
+
+    def catch_up(self) -> None:
+        raise NotImplementedError
+
+
 def mark_of(tensor: Tensor) -> Any:
     try:
-        return getattr(storage.storage_of(tensor), MARK, None)
+        mark = getattr(memory := storage.storage_of(tensor), MARK, None)
     except RuntimeError:  # it has no storage, as a sparse tensor has none
         return None
+    if isinstance(mark, Replayed):
+        mark.catch_up()
+        return getattr(memory, MARK)
+    return mark
 
 
 def marks_of(tensors: list[Tensor]) -> list[Any]:
     """Of those that have one."""
-    try:
-        return [mark for x in tensors if (mark := getattr(storage.storage_of(x), MARK, None)) is not None]
-    except RuntimeError:
-        return [mark for mark in map(mark_of, tensors) if mark is not None]
+    return [mark for mark in map(mark_of, tensors) if mark is not None]
 
 
 def is_split(mark: Any) -> bool:
@@ -106,14 +114,14 @@ class Buffer:
 
     __slots__ = ("__weakref__", "_storage", "backward", "keeper", "real", "scope", "tensors", "value")
 
-    def __init__(self, keeper: Keeper, scope: Scope, value: Value, backward: bool, tensor: Tensor, hollow: Any) -> None:
-        """`tensor` is the first on the storage `hollow`. The caller adds this to the value's holders."""
-        self.keeper, self.scope, self.backward = keeper, scope, backward
-        self.value: Value | None = value
+    def __init__(
+        self, keeper: Keeper, scope: Scope, value: Value | None, backward: bool, hollow: Any, tensors: list[Any]
+    ) -> None:
+        """`tensors` are weak references to those on the storage `hollow`. The caller adds this to the holders."""
+        self.keeper, self.scope, self.backward, self.value = keeper, scope, backward, value
         self.real: Tensor | None = None
-        self._storage, self.tensors = weakref.ref(hollow), [weakref.ref(tensor)]
+        self._storage, self.tensors = weakref.ref(hollow), tensors
         setattr(hollow, MARK, self)
-        tensor.__class__ = StandIn
 
     def hold(self, value: Value | None) -> None:
         """`value` is now what the storage contains."""
@@ -226,17 +234,17 @@ class StandIn(storage.Ordinary):
     @classmethod
     @dispatch.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
         # The profile function that looks out for compiled extensions would hear of dozens of calls here, in vain.
         profile = watch if (watch := _profile_function()) in our_profile_functions else None
         try:
             if profile:
                 _set_profile_function(None)
-            if func in _METADATA or (types == (StandIn,) and _only_dispatches(func) and dispatch.is_recording()):
-                return _called(func, args, kwargs)
+            if func in _METADATA or (types == _ALONE and _only_dispatches(func) and dispatch.is_recording()):
+                return _called(func, args, kwargs or {})
         finally:
             if profile:
                 _set_profile_function(profile)
+        kwargs = kwargs or {}
         name, recording = getattr(func, "__name__", ""), dispatch.is_recording()
         items = args, list(kwargs.values())
         reads = name in READS or (name == "__set__" and func == _SET_DATA)
@@ -245,7 +253,7 @@ class StandIn(storage.Ordinary):
         if name == "register_hook":
             with dispatch.without_subclasses():
                 nodes.note_hook(args[0].grad_fn)
-        if types != (StandIn,) and (others := tuple(kind for kind in types if kind not in (StandIn, Tensor))):
+        if types != _ALONE and (others := tuple(kind for kind in types if kind not in (StandIn, Tensor))):
             return others[0].__torch_function__(func, others, args, kwargs)
         if name in ("backward", "grad"):
             return _with_subclasses_on(func, args, kwargs)
@@ -261,6 +269,9 @@ class StandIn(storage.Ordinary):
                 return mark.track(storage.as_subclass(self, cls))
         make_real([self])
         return self.as_subclass(cls)
+
+
+_ALONE = (StandIn,)
 
 
 def _reading(name: str) -> Callable[..., Any]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Sequence
+from itertools import count
 from operator import attrgetter
 from typing import Any
 
@@ -60,12 +61,23 @@ class Trace:
         """`values` are what the stand-ins among its tensors contain."""
         if len(self.entries) > _MOST_ENTRIES or internals.has_saved_tensor_hooks():
             return self.forget()
-        now = self.last = regions.clock()
+        self.begin()
+        assert self.first is not None
+        self.entries += func, self.last - self.first, *arguments, *map(self.numbers.get, map(id, values))
+
+    def begin(self) -> None:
+        """Before an operator is noted."""
+        self.last = regions.clock()
         if self.first is None:
-            self.first = now
+            self.first = self.last
         if not self.entries:
             self.hooks = nodes.hooks_registered()
-        self.entries += func, now - self.first, *arguments, *map(self.numbers.get, map(id, values))
+
+    def extend(self, entries: list[Any], calls: Sequence[Any], values: list[Value]) -> None:
+        """By the first calls of a step, which a replay has made. Each has its `call` and `seed`."""
+        self.entries += entries
+        self.calls, self.seeds = [x.call for x in calls], [x.seed for x in calls if x.call.random]
+        self.values, self.numbers = list(map(weakref.ref, values)), dict(zip(map(id, values), count()))
 
     def note_whole(self, tensors: Iterable[Tensor]) -> None:
         """The operator runs now. Of one that is deferred, the `Call` says what its tensors are like."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from wholebatch._batchnorm.running import Running
 from wholebatch._batchnorm.tracker import Tracker, update_from
 from wholebatch._torch.internals import add_all
+from wholebatch._torch.storage import storage_of
 
 
 class Update(NamedTuple):
@@ -22,6 +23,11 @@ class Update(NamedTuple):
         """Those that are out of date until the update is made."""
         stale = self.running[:3] if not self.counted else self.running[:2] if self.moments else self.running[2:3]
         return [tensor for tensor in stale if isinstance(tensor, Tensor)]
+
+
+def is_seen_by_numpy(buffer: Tensor) -> bool:
+    """It could then be looked at at any time, so its update cannot wait."""
+    return buffer.is_cpu and not storage_of(buffer).resizable()
 
 
 def abandon(updates: list[Update]) -> None:

@@ -13,11 +13,13 @@ from wholebatch._exact.graph.calls import Cost
 from wholebatch._exact.plan.addresses import SMALL
 from wholebatch._exact.record import repeats
 from wholebatch._exact.record.cursor import is_plain
+from wholebatch._exact.record.pending import Pending
 from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.record.standins import CAST_OF, tensors_in
 from wholebatch._exact.rules import costs
 from wholebatch._exact.rules.operators import Operator
 from wholebatch._exact.run import room
+from wholebatch._exact.run.ledger import Ledger
 from wholebatch._kernels.operands import PLAIN
 from wholebatch._torch import dispatch, storage
 
@@ -31,7 +33,13 @@ def _has_memory(tensor: Tensor) -> bool:
 
 
 def run(
-    scope: Scope, operator: Operator, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], backward: bool
+    pending: Pending,
+    scope: Scope,
+    operator: Operator,
+    args: Any,
+    kwargs: dict[str, Any],
+    tensors: list[Tensor],
+    backward: bool,
 ) -> Any:
     """The next batch may be loaded while a step is open. That is not the step's, unless the step goes on to read it."""
     ledger, inputs = scope.ledger, list(filter(_has_memory, tensors))
@@ -55,18 +63,12 @@ def run(
         result = repeats.once(ledger, settings, inputs[0], make, backward)
     else:
         result = make()
-    results = list(filter(_has_memory, (result,) if type(result) is Tensor else tensors_in((result,))))
-    memories = list(map(storage.storage_of, inputs))
-    for tensor in results:
-        if storage.storage_of(tensor) in memories:
-            continue
-        if ledger.head_start is not None and tensor.device == ledger.device:
-            ledger.head_start.after_whole(tensor)
-        ledger.count(tensor, backward) if ours else ledger.note_bystander(tensor)
+    if pending.step_notes is not None:
+        again = pending.step_notes.recorder, operator.target, args, kwargs, inputs, ours, casts
+        pending.step_notes.again(_run_again, again, result)
+    results = _count(ledger, result, inputs, ours, casts, backward)
     if not ours:
         return result
-    if casts and results:
-        setattr(storage.storage_of(results[0]), CAST_OF, id(tensors[0]))
     cost = _FREE
     if operator.heavy and results and len(inputs) == len(tensors):
         arguments = dict(zip(operator.arguments, args, strict=False), **kwargs)
@@ -77,4 +79,30 @@ def run(
         if scope.unsplit and not ledger.allowance.holds(ledger.unsplit_peak):
             scope.expect(fits=False)
         room.leave_free(ledger, 0, not backward)
+    return result
+
+
+def _count(ledger: Ledger, result: Any, inputs: list[Tensor], ours: bool, casts: bool, backward: bool) -> list[Tensor]:
+    """Returns the results that have memory."""
+    results = list(filter(_has_memory, (result,) if type(result) is Tensor else tensors_in((result,))))
+    memories = list(map(storage.storage_of, inputs))
+    for tensor in results:
+        if storage.storage_of(tensor) in memories:
+            continue
+        if ledger.head_start is not None and tensor.device == ledger.device:
+            ledger.head_start.after_whole(tensor)
+        ledger.count(tensor, backward) if ours else ledger.note_bystander(tensor)
+        if ours and casts:
+            setattr(storage.storage_of(tensor), CAST_OF, id(inputs[0]))
+    return results
+
+
+def _run_again(
+    recorder: Any, target: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], ours: bool, casts: bool
+) -> Any:
+    """In a replay, which has stored nothing that would have to make room."""
+    ledger = recorder.scope.ledger
+    for tensor in inputs if ours and not casts else ():
+        ledger.adopt(tensor)
+    _count(ledger, result := dispatch.run(target, args, kwargs), inputs, ours, casts, False)
     return result

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from wholebatch._exact.graph.calls import Call
 from wholebatch._exact.lower.program import Code, Program
 from wholebatch._exact.plan.addresses import SMALL
 from wholebatch._exact.plan.budget import Options
@@ -58,33 +59,34 @@ class Guess(NamedTuple):
 class HeadStart:
     """Follows one stretch of recording, from its first call to the computation that ends it."""
 
-    def __init__(self, first: Binding, options: Options, ledger: Ledger) -> None:
+    def __init__(self, call: Call, first: Binding | None, options: Options, ledger: Ledger) -> None:
+        """That call is the first. A replay of a known step has no binding for it."""
         self._ledger, self._options = ledger, options
         self._turns: dict[int, int] = {}  # by each binding's serial number
         self._wholes: list[int] = []
         self._most = 0  # bytes of whole tensors, as any was made
-        self._first, self._is_short = first.call, bool(ledger.is_short.get(first.call))
+        self._first, self._is_short = call, bool(ledger.is_short.get(call))
         live = () if self._is_short else ledger.live_values()
         older = [x for x in ancestors(live, through_stored=True) if x is not first]
         work = Work(older, (), options, ledger)
         self._older = {x.serial: place for place, x in enumerate(older)}
         self._values = {id(value): place for place, value in enumerate(work.values)}
         limit, learns = ledger.allowance.limit(0), torch.is_grad_enabled()
-        self._key: Hashable = first.call, work.graph, options, limit, learns, backends.state()
-        self._guess: Guess | None = None if self._is_short else ledger.guesses.get(self._key)
+        self._key: Hashable = call, work.graph, options, limit, learns, backends.state()
+        self.guess: Guess | None = None if self._is_short else ledger.guesses.get(self._key)
         self._runner: Runner | None = None
-        self._launched = 0
-        self._bindings: list[Binding] = []
+        self.launched = 0
+        self.bindings: list[Any] = []
         self._slots: dict[Any, Value] = {}
         self._places: list[Tensor] = []  # for the large whole tensors that are yet to come, the next one last
-        if self._guess is not None:
-            self._bindings = [older[place] for place in self._guess.bindings]
-            self._slots = {slot: work.values[place] for slot, place in self._guess.values}
+        if self.guess is not None:
+            self.bindings = [older[place] for place in self.guess.bindings]
+            self._slots = {slot: work.values[place] for slot, place in self.guess.values}
 
     def see(self, binding: Binding, values: list[Value]) -> bool:
         """A call has been put off. Returns whether there is now a sweep to `launch`."""
         turn = self._turns[binding.serial] = len(self._turns)
-        guess, bindings, slots = self._guess, self._bindings, self._slots
+        guess, bindings, slots = self.guess, self.bindings, self._slots
         if guess is None or guess.turns[len(bindings) - len(guess.bindings)] != turn:
             return False
         node = guess.program.graph.nodes[len(bindings)]
@@ -95,10 +97,23 @@ class HeadStart:
         bindings.append(binding)
         slots.update(zip(node.made, values, strict=True))
         slots.pop(None, None)
-        return len(bindings) >= guess.launches[self._launched].needs
+        return len(bindings) >= guess.launches[self.launched].needs
+
+    def rewind(self) -> None:
+        """It will `see` the calls that a replay has given it. Its runner has the same list."""
+        del self.bindings[len(self.guess.bindings) if self.guess else 0 :]
+
+    def hand_over(self, program: Program, guess: Guess | None, bindings: list[Any]) -> Runner | None:
+        """For a replay that has ended in that program: the runner that has begun it, if one has."""
+        runner, self._places = self._runner, []
+        if runner is None or runner.program is not program or self.guess is not guess:
+            self.drop()
+            return None
+        self.bindings[:] = bindings
+        return runner
 
     def launch(self) -> None:
-        guess = self._guess
+        guess = self.guess
         assert guess is not None
         coming = guess.wholes[len(self._wholes) :]
         if self._runner is None and coming:  # their places are set aside at once, so those that come and go must have
@@ -109,9 +124,9 @@ class HeadStart:
             if (runner := self._runner or self._start(guess, coming)) is None:
                 self.drop()
                 return
-            while guess.launches[self._launched].needs <= len(self._bindings):
-                self._launched += 1
-            needs, sweeps, begins = guess.launches[self._launched - 1]
+            while guess.launches[self.launched].needs <= len(self.bindings):
+                self.launched += 1
+            needs, sweeps, begins = guess.launches[self.launched - 1]
             runner.run(sweeps, needs * begins)
         except BaseException as error:
             self.drop()
@@ -127,13 +142,13 @@ class HeadStart:
             return None
         stored = {slot: value.stored.on_device() for slot, value in existing.items() if value.stored}
         if ledger.reservation.is_ready_for(guess.program, guess.asked, stored):
-            self._runner = Runner(guess.program, self._bindings, ledger.spill_to(self._options))
+            self._runner = Runner(guess.program, self.bindings, ledger.spill_to(self._options))
             self._runner.share(existing)
         return self._runner
 
     def after_whole(self, tensor: Tensor) -> None:
         """An operator that ran at once has made it. The sweeps are dropped if they have not left room for that."""
-        guess, wholes, nbytes = self._guess, self._wholes, storage.storage_of(tensor).nbytes()
+        guess, wholes, nbytes = self.guess, self._wholes, storage.storage_of(tensor).nbytes()
         wholes += [nbytes] * (nbytes > SMALL)
         self._most = max(self._most, real := self._ledger.real.total() + nbytes)
         if guess is None:
@@ -147,7 +162,7 @@ class HeadStart:
     def is_running(self, work: Work, program: Program) -> bool:
         """Whether the sweeps are that program's, on that work's bindings and values."""
         self._places = []
-        bindings, runner = self._bindings, self._runner
+        bindings, runner = self.bindings, self._runner
         if runner is None or runner.program is not program or bindings != work.bindings[: len(bindings)]:
             return False
         return all(map(is_, map(work.values.__getitem__, self._slots), self._slots.values()))
@@ -155,7 +170,7 @@ class HeadStart:
     def drop(self) -> None:
         """That costs the stored values which its sweeps have used up."""
         runner, slots = self._runner, self._slots
-        self._guess, self._runner, self._bindings, self._slots, self._places = None, None, [], {}, []
+        self.guess, self._runner, self.bindings, self._slots, self._places = None, None, [], {}, []
         if runner is None:
             return
         done: list[Code] = [*runner.program.sweeps[: runner.done + 1]]
@@ -165,7 +180,7 @@ class HeadStart:
     def resume(self, work: Work, program: Program) -> Runner | None:
         """The runner that has begun the program, if one has. Work that begins like this will guess the same."""
         if self.is_running(work, program):
-            self._bindings[:] = work.bindings  # which the runner has
+            self.bindings[:] = work.bindings  # which the runner has
             return self._runner
         if self._ledger.is_short.get(self._first) is not False:  # every layer begins alike, and one long stretch pays
             self._ledger.is_short[self._first] = len(self._turns) < FEWEST
@@ -214,8 +229,8 @@ def _launches(program: Program, known: int) -> list[Launch]:
     return found
 
 
-def follow(first: Binding, options: Options, ledger: Ledger) -> HeadStart | None:
+def follow(call: Call, first: Binding | None, options: Options, ledger: Ledger) -> HeadStart | None:
     if ledger.device.type not in DEVICES or options.budget is None or ledger.head_start is not None:
         return None
-    ledger.head_start = start = HeadStart(first, options, ledger)
+    ledger.head_start = start = HeadStart(call, first, options, ledger)
     return start

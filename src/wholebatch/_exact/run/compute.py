@@ -48,6 +48,8 @@ def _compute(
             planner = Planner(options, ledger, moment, gaps)
             work, program = planner.program(due, [value for value in wanted if value not in joined])
             peak = ledger.real.total() + ledger.stored_bytes - work.held + program.plan.peak
+            if moment.hears is not None:
+                moment.hears(work, program)
             runner = ledger.head_start and ledger.head_start.resume(work, program)
             runner, ledger.head_start = runner or Runner(program, work.bindings, ledger.spill_to(options)), None
             is_new = ledger.reservation.is_new(program) and overruns < _MOST_OVERRUNS

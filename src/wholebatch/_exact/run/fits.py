@@ -109,6 +109,7 @@ class Fits:
         self.coming: Call | None = None  # announced, but no operator of it has been seen
         self.plain = True
         self.is_compiled = False  # the model has been called by a compiled function
+        self.has_compiled_parts = False
         self.splits = False  # a random operator drew in micro-batches, which an unsplit step would not repeat
 
     def begin(self) -> list[tuple[Token, int]]:

@@ -12,7 +12,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -35,6 +35,7 @@ from wholebatch._torch import internals, storage
 _TOKEN, _BYSTANDER = "_wholebatch_counted", "_wholebatch_bystander"
 _MOST_GRAPHS = 128
 _MOST_BACKWARDS = 16  # of about a MiB each
+_MOST_STEPS = 24  # of a few MiB each, once they have come three times
 _MOST_COMPUTATIONS = 512  # that `explain` can draw
 _SMALL_BUFFER = 2**16  # numbers. Larger buffers, such as a queue of negatives, are not copied at every step
 
@@ -92,6 +93,8 @@ class Ledger:
         self.is_short: Recent[bool] = Recent(_MOST_GRAPHS)
         self.head_start: Any = None
         self.backwards: Recent[Any] = Recent(_MOST_BACKWARDS)  # see `record.recognition`
+        self.steps: Recent[Any] = Recent(_MOST_STEPS)  # see `record.steps`
+        self.replay: Callable[[], Any] = lambda: None  # a weak reference, while one of them is being followed
         self.stored: weakref.WeakKeyDictionary[Value, None] = weakref.WeakKeyDictionary()
         self.standins: list[weakref.ref[Any]] = []
         self.arenas: dict[torch.device, Arena] = {}
@@ -190,6 +193,8 @@ class Ledger:
         return self._spills.setdefault(options.directory, Spill(options.directory, self.arenas))
 
     def so_far(self) -> Summary:
+        if (replay := self.replay()) is not None:
+            replay.catch_up()
         whole = [Whole(layer, line, nbytes, why) for (layer, line, why), nbytes in self.whole.items()]
         ratio = 1 + self.repeated_flops / self.flops if self.flops else 1.0
         whole.sort(key=lambda x: -x.bytes)

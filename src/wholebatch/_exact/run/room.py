@@ -25,6 +25,7 @@ class Moment(NamedTuple):
     at_the_end: bool  # of a block or of a backward pass
     alone: bool  # nothing else that waits may be computed with it
     name: Callable[[Sequence[int]], str]  # says which layer has the first of these parameters, given by their ids
+    hears: Callable[[Any, Any], None] | None = None  # of the work and the program that are about to run
 
     @property
     def ends_backward(self) -> bool:

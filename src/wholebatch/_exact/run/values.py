@@ -31,7 +31,7 @@ class Value:
 
     __slots__ = ("__weakref__", "holders", "layout", "loose", "maker", "spilled", "stored", "tensor", "users")
 
-    def __init__(self, layout: Layout, maker: Binding, loose: bool) -> None:
+    def __init__(self, layout: Layout, maker: Binding | None, loose: bool) -> None:
         self.layout = layout
         self.maker: Binding | None = maker
         self.loose = loose  # it descends from no layer, only from the likes of `torch.zeros(batch, ...)`
