@@ -67,6 +67,10 @@ POOLS = {
     "scattered": lambda h: h[..., :1].scatter_reduce(3, torch.zeros(h.shape, dtype=torch.long), h, "amax"),
     "a difference": lambda h: (h - (top := h.amax(3, True)) == 0) + top.sin(),
     "a root": lambda h: (h - (least := h.amin(3, True))).detach().sqrt() + least.sin(),
+    "a root over the batch": lambda h: (h - (least := h.min())).detach().sqrt() + least.sin(),
+    "a difference over the batch": lambda h: (h - h.amax((0, 2), True) == 0) * 1.0,
+    "scaled to [0, 1]": lambda h: ((h - h.min()) / (h.max() - h.min())).detach().acos(),
+    "quantised": lambda h: (h / h.abs().max() * 4).long() + h.sin(),
     "clamped": lambda h: h.clamp(max=(top := h.kthvalue(7, 3, True).values.detach())) + top,
     "peaks": lambda h: ((top := F.max_pool2d(h, 3, 1, 1)) == h) + top.sin(),
 }
@@ -91,13 +95,13 @@ def test_under_random_plans(pool, inside):
             agree(ours, Pooled(POOLS[pool]), loop)
 
 
-@pytest.mark.parametrize("pool", ["amax", "max", "a norm"])
+@pytest.mark.parametrize("pool", ["amax", "max", "a norm", "a root over the batch", "scaled to [0, 1]"])
 def test_in_tiles(pool):
     def loop(model, _):
         model(data(1, 2, 256, 40).sin()).square().sum().backward()
 
     def ours(model, _):
-        with wb.exact(model, memory=0.4):
+        with wb.exact(model, memory=0.7 if "scaled" in pool else 0.5 if "root" in pool else 0.4):
             loop(model, model)
         assert wb.explain(model).tiles > 1
 
@@ -118,7 +122,15 @@ def test_logits_in_half_of_their_own_size(axes, samples):
     agree(ours, model, loop)
 
 
-@pytest.mark.parametrize("pool", ["amax", "max", "equal"])
+def test_subtracting_the_batchs_maximum_before_a_smooth_function_keeps_nothing():
+    model = nn.Linear(4, 50).double()
+    with wb.exact(model, 2, memory="1TiB"):
+        ((y := model(data(8, 4))) - y.max().detach()).float().square().exp().sum().backward()
+        del y
+    assert not wb.explain(model).whole
+
+
+@pytest.mark.parametrize("pool", ["amax", "max", "equal", "a root over the batch"])
 def test_on_each_device_for_several_steps(pool, device):
     def loop(model, call):
         for step in range(4):

@@ -1,9 +1,11 @@
-"""Comparisons of a tensor with one of its own values, as in `x == x.amax(1, keepdim=True)`.
+"""A tensor that meets one of its own values again, as in `x == x.max()` or `(x - x.min()).sqrt()`.
 
-Under a budget the maximum may be kept while `x` is recomputed in other micro-batches, which moves its last bits. Then
-nothing equals the maximum. The planner mostly prevents that (`plan.tied`), but not in these two cases:
+Under a budget the extreme may be kept while `x` is recomputed in other micro-batches, which moves its last bits. Then
+nothing equals the maximum, and the root is of a negative number. The planner mostly prevents that (`plan.tied`), but
+not in these two cases:
 
-- A maximum over the batch is known only after a sweep. So `x` is made whole in that sweep.
+- An extreme of the batch, or of an image in tiles, is known only after a sweep. So if an operator follows in which the
+  last bits matter, `x` is computed in that sweep and never again.
 - The gradients of `amax` and its kin compare in backward, when the first `x` may be long gone. There the mask is of the
   values that are nearest to the maximum. It is computed just once, and kept at one bit each.
 """
@@ -12,59 +14,88 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from wholebatch._exact import rules
-from wholebatch._exact.graph.calls import NEAREST, picks
+from wholebatch._exact.graph.calls import COMPARISONS, NEAREST, picks
 from wholebatch._exact.graph.layout import Split, coarser_batches, split_of, view_of
 from wholebatch._exact.record import finer
 from wholebatch._exact.record.recording import Recording
-from wholebatch._exact.record.standins import Buffer, batch_of, mark_of
+from wholebatch._exact.record.scope import Scope
+from wholebatch._exact.record.standins import Buffer, batch_of, is_split, mark_of
 from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import Operator
+from wholebatch._exact.run.microbatches import Microbatches
 from wholebatch._exact.run.values import Value
 from wholebatch._torch import dispatch, nodes
 from wholebatch._torch.recomputation import is_called_by_a_node
 
 _NODES = re.compile(r"(Amax|Amin|Aminmax|Max|Min|LinalgVectorNorm|Norm|Dist|Renorm)Backward\d")
-_FURTHEST = 4  # pointwise operators to look back through, such as `abs` and casts
-_WHY = "it is compared with one of its own values"
+_FURTHEST = 6  # pointwise operators to look back through, such as a subtraction, a division and casts
+_WHY = "it meets one of its own values again"
+_JUMPS = "floor ceil trunc frac sign sgn signbit heaviside remainder fmod floor_divide logical_not bucketize"
+_EDGES = "sqrt rsqrt pow reciprocal log log2 log10 log1p xlogy logit acos asin acosh atanh binary_cross_entropy"
+SENSITIVE = frozenset((*COMPARISONS, *_JUMPS.split(), *_EDGES.split(), "_to_copy"))
 
 
-def compare(recorder: Recording, operator: Operator, arguments: dict[str, Any], as_usual: Callable[[], Any]) -> Any:
-    pair = [arguments["self"], arguments["other"]]
-    if not all(isinstance(x, Tensor) and x.is_floating_point() for x in pair):
-        return as_usual()
-    own, x = sorted(pair, key=lambda x: (x.numel(), batch_of(x)))
-    if not batch_of(x) or mark_of(x).scope.options.budget is None:
-        return as_usual()
-    if operator.name == "eq" and _NODES.fullmatch(type(nodes.running()).__name__) and is_called_by_a_node():
-        return _nearest_once(recorder, x, own)
-    if batch_of(own) or not _is_picked_from(own, x):
-        return as_usual()
-    recorder.pending.read(pair, _WHY)
-    return recorder.call(operator, arguments)
+def before(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> Any:
+    """For one of the `SENSITIVE` operators. Returns its result, or `NotImplemented` if it is to be recorded as usual."""
+    tensors = [x for x in arguments.values() if isinstance(x, Tensor) and x.is_floating_point()]
+    buffers = [mark for mark in map(mark_of, tensors) if type(mark) is Buffer and mark.value is not None]
+    if not any(is_split(mark) and mark.scope.options.budget is not None for mark in buffers):
+        return NotImplemented
+    is_a_gradients = operator.name == "eq" and _NODES.fullmatch(type(nodes.running()).__name__)
+    if is_a_gradients and len(tensors) == 2 and is_called_by_a_node():
+        own, x = sorted(tensors, key=lambda x: (x.numel(), batch_of(x)))
+        return _nearest_once(recorder, x, own) if batch_of(x) else NotImplemented
+    if recorder.pending.has_extremes and not _is_smooth(operator, arguments):
+        for value in _met_again([buffer.value for buffer in buffers]):
+            _compute_once(recorder, value, buffers[0].scope)
+    return NotImplemented
+
+
+def _is_smooth(operator: Operator, arguments: dict[str, Any]) -> bool:
+    if operator.name == "_to_copy":
+        return bool((arguments.get("dtype") or torch.float32).is_floating_point)
+    exponent = arguments.get("exponent")
+    return isinstance(exponent, int | float) and exponent >= 1 and exponent % 1 == 0
 
 
 def _sources(values: list[Any]) -> set[Value]:
     """Those values, and the ones that they follow from pointwise."""
     found, latest = set[Value](), values
     for _ in range(_FURTHEST):
-        found.update(latest := [x for x in latest if type(x) is Value])
+        found.update(latest := [x for x in latest if type(x) is Value and x not in found])
         latest = [x for value in latest if value.maker and value.maker.call.cheap for x in value.maker.inputs]
     return found
 
 
-def _is_picked_from(own: Tensor, x: Tensor) -> bool:
-    if type(mark_of(own)) is not Buffer or type(mark_of(x)) is not Buffer:
-        return False
-    makers = filter(None, (value.maker for value in _sources([mark_of(own).value])))
-    picked = [maker.inputs[0] for maker in makers if picks(maker.call.name)]
-    return bool(picked) and not _sources(picked).isdisjoint(_sources([mark_of(x).value]))
+def _met_again(values: list[Any]) -> list[Value]:
+    """The split values that those follow from twice: pointwise, and through an extreme that has yet to be computed."""
+    sources, found = _sources(values), set[Value]()
+    for maker in (value.maker for value in sources if not value.layout.batch):
+        if maker is not None and picks(maker.call.name) and maker.call.arguments.get("ord", math.inf) == math.inf:
+            both = [x for x in _sources([maker.inputs[0]]) & sources if x.layout.batch and x.maker]
+            found.update(sorted(both, key=_turn)[-1:])
+    return sorted(found, key=_turn)
+
+
+def _turn(value: Value) -> int:
+    return value.maker.serial if value.maker else 0
+
+
+def _compute_once(recorder: Recording, value: Value, scope: Scope) -> None:
+    """It stays split. With no maker it may be spilled, but never dropped."""
+    pending, batch = recorder.pending, value.layout.batch
+    whole = dispatch.under(None, pending.stand_in, value, scope, False)
+    pending.read([whole], _WHY)
+    value.maker, value.stored, value.spilled = None, Microbatches(value.layout, (batch, batch)), None
+    value.stored.append(whole)
+    scope.ledger.count_as_stored(whole, value)
 
 
 def _nearest(x: Tensor, own: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 import weakref
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from wholebatch._exact.graph.calls import picks
 from wholebatch._exact.plan.allowance import OverBudget
 from wholebatch._exact.record import collector, snapshots, updates
 from wholebatch._exact.record.cursor import Cursor
@@ -24,6 +26,7 @@ from wholebatch._exact.run.values import Binding, Value, spread_loss
 from wholebatch._torch import dispatch, internals, nodes, storage
 
 _UNASKED = object()
+_picks = functools.cache(lambda name: bool(picks(name)))
 _Result = TypeVar("_Result")
 
 
@@ -36,6 +39,7 @@ class Pending:
         self.deferring = False  # Python may hold a stand-in
         self.used = False  # it has made one
         self.cursor, self.snapshots, self.streams = Cursor(), Snapshots(), Streams()
+        self.has_extremes = False  # of the batch, among the sums that wait: see `extremes`
         self.seed = 0  # for the random operator that is being recorded
         self.updates: list[updates.Update] = []
         self.backward: Callable[[], Any] = lambda: None  # a weak reference to the backward pass being recorded
@@ -55,6 +59,7 @@ class Pending:
             self._collectives.append(binding)
         elif call.sums and (call.batch or binding.backward):  # other work on sums waits until it is asked for
             self._sums.append(weakref.ref(binding))
+            self.has_extremes = self.has_extremes or _picks(call.name)
 
     def add(self, binding: Binding, values: list[Value]) -> None:
         """The same, and launches whatever can be launched already."""
@@ -273,6 +278,7 @@ class Pending:
         """And forgets the sums and collectives, which the caller has taken or given up."""
         taken, awaiting = self.updates, self._awaiting
         self._sums, self._collectives, self.updates, self._awaiting = [], [], [], []
+        self.has_extremes = False
         for tensor in awaiting:
             vars(storage.storage_of(tensor)).pop(MARK, None)
             unguard(tensor)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from wholebatch._errors import WholebatchError
-from wholebatch._exact.graph.calls import COMPARISONS, TILED
+from wholebatch._exact.graph.calls import TILED
 from wholebatch._exact.record import (
     attention,
     backward,
@@ -153,6 +153,8 @@ class Recorder(Recording):
             return None
         if shortcut.operator.target is not func or dispatch.depth() or dispatch.is_tracing() or extensions.state.calls:
             return None
+        if pending.has_extremes and shortcut.operator.name in extremes.SENSITIVE:
+            return None
         if in_backward := nodes.task() != self.task:
             if pending.skipped is not None or torch.is_grad_enabled() or self.whole_in:
                 return None
@@ -199,10 +201,11 @@ class Recorder(Recording):
             arguments = dict(zip(operator.arguments, args, strict=False), **kwargs)
             if (device := kwargs.get("device")) is not None and device.index is None and device.type != "cpu":
                 arguments["device"] = dispatch.under(None, _with_index, device)
-            call = operator, arguments, args, kwargs, tensors, marks, expand, in_backward
-            if marks and operator.name in COMPARISONS:
-                return extremes.compare(self, operator, arguments, partial(self._defer_or_run, *call))
-            return self._defer_or_run(*call)
+            if marks and (operator.name == "eq" or (self.pending.has_extremes and operator.name in extremes.SENSITIVE)):
+                if (result := extremes.before(self, operator, arguments)) is not NotImplemented:
+                    return result
+                marks = marks_of(tensors)
+            return self._defer_or_run(operator, arguments, args, kwargs, tensors, marks, expand, in_backward)
         return self.run_now(operator, args, kwargs, tensors)
 
     def _defer_or_run(
@@ -248,7 +251,7 @@ class Recorder(Recording):
         is_plain = (
             expand is None or finer.never_cuts(operator, arguments) or attention.draws_nothing(operator, arguments)
         )
-        is_plain &= operator.name not in COMPARISONS
+        is_plain &= operator.name != "eq"
         is_ours = all(type(mark) is Buffer and mark.scope is self.scope for mark in marks)
         return is_plain and is_ours and self.scope.grain != TILED and not (operator.communicates or operator.resizes)
 

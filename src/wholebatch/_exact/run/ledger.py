@@ -237,6 +237,11 @@ class Ledger:
         if unsplit and token not in self.unsplit:
             self.unsplit.add(token, nbytes, gradient)
 
+    def count_as_stored(self, tensor: Tensor, value: Value) -> None:
+        """A whole tensor has become all of that value's micro-batches."""
+        vars(storage.storage_of(tensor)).pop(_TOKEN, None)
+        self.stored[value] = None
+
     def count_unmade(self, placeholder: Tensor, nbytes: int) -> None:
         """Where we hold an empty tensor, the unsplit step would hold that many bytes."""
         setattr(storage.storage_of(placeholder), _TOKEN, token := Token())
