@@ -43,7 +43,7 @@ SENSITIVE = frozenset((*COMPARISONS, *_JUMPS.split(), *_EDGES.split(), "_to_copy
 
 
 def before(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> Any:
-    """For one of the `SENSITIVE` operators. Returns its result, or `NotImplemented` if it is to be recorded as usual."""
+    """For one of the `SENSITIVE` operators. Returns its result, or `NotImplemented` to record it as usual."""
     tensors = [x for x in arguments.values() if isinstance(x, Tensor) and x.is_floating_point()]
     buffers = [mark for mark in map(mark_of, tensors) if type(mark) is Buffer and mark.value is not None]
     if not any(is_split(mark) and mark.scope.options.budget is not None for mark in buffers):
