@@ -50,6 +50,15 @@ def test_each_size_is_planned_once(searches):
     assert 0 < counts[0] < counts[1] < counts[2] == counts[-1]
 
 
+def test_a_size_near_one_that_was_searched_is_planned_the_same_way(searches):
+    model, counts = wb.Exact(Residual(), memory=0.25), []
+    for size in (64, 65):
+        model(images(size=size)).sum().backward()
+        counts.append(len(searches))
+        assert wb.explain(model).peak_bytes <= wb.explain(model).unsplit_bytes / 4
+    assert 0 < counts[0] == counts[-1]
+
+
 @pytest.mark.parametrize("memory", [0.3, "6MiB"])
 def test_a_detector_does_not_plan_its_backbone_again(searches, memory):
     class Detector(nn.Module):

@@ -17,7 +17,7 @@ import wholebatch as wb
 from support.oracle import close, same_gradients
 from support.plans import squeezed
 from support.twins import Kernels
-from wholebatch._exact.lower.rows import graph
+from wholebatch._exact.lower.rows import graph, patterns
 from wholebatch._exact.run.loop import Loop
 from wholebatch._kernels import row_formula
 from wholebatch._torch import dispatch
@@ -370,4 +370,23 @@ def test_random_programs_on_a_slice_of_one_sequence(seed, launched):
     torch.manual_seed(seed)
     settings = {"plans": lambda: squeezed(seed, steady=True), "memory": "1GiB", "steps": 2}
     agrees(Around(middle, mix=nn.Linear(8, 8)), tokens(1, chance.choice([12, 16, 21])), seed % 3 > 0, **settings)
+    assert launched
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_other_lengths_are_grouped_as_the_first_was(seed, monkeypatch, launched):
+    """Some of them are a width of the model's too, or 1, or make rows that do not begin on 16 bytes."""
+
+    def block(m, h):
+        first, second = (h := F.layer_norm(h, h.shape[-1:], m.weight, m.bias)).chunk(2, -1)
+        scores = (m.inner(h + torch.cat([-second, first], -1)) @ h.mT / h.shape[1]).softmax(-1)
+        return h + F.silu(scores @ h) * h[:, -1:].mean(-1, True)
+
+    followed, follow = [], patterns.follow
+    monkeypatch.setattr(patterns, "follow", lambda *args: (followed.append(follow(*args)), followed[-1])[1])
+    model = Around(lambda m, h: block(m, block(m, block(m, h))), inner=nn.Linear(8, 8))
+    for length in random.Random(seed).sample([1, 2, 3, 4, 5, 6, 7, 8, 16], 5):
+        agrees(model, tokens(4 - seed % 2, length), microbatch=2, memory="1GiB")
+        model.zero_grad()
+    assert any(followed)
     assert launched

@@ -15,7 +15,7 @@ from wholebatch._exact.graph.nodes import Graph, Node
 from wholebatch._exact.lower import program as ir
 from wholebatch._exact.lower.fusion import Group
 from wholebatch._exact.lower.operands import call_of, is_part, made_view, needs_alignment, read_view, whole
-from wholebatch._exact.lower.rows.graph import RowKernel
+from wholebatch._exact.lower.rows.kernels import RowKernel
 from wholebatch._exact.plan.plans import Sweep
 from wholebatch._kernels import products
 from wholebatch._torch import dispatch, flags

@@ -6,14 +6,18 @@ import dataclasses
 import functools
 import math
 from collections import defaultdict
+from collections.abc import Hashable
+from typing import NamedTuple
 
 from wholebatch._exact.graph.nodes import Graph
 from wholebatch._exact.plan import overlap
 from wholebatch._exact.plan.cuts import cuts_of
 from wholebatch._exact.plan.eviction import Evictor, Schedule, Style
+from wholebatch._exact.plan.fleeting import fleeting_in
 from wholebatch._exact.plan.footprint import Cut
 from wholebatch._exact.plan.plans import Limits, Plan, Shortfall, most_spilled
 from wholebatch._exact.plan.stages import Draft
+from wholebatch._exact.plan.tied import tied_in
 from wholebatch._exact.plan.timeline import Timeline
 
 _VARIANTS = ({"patience": 0.5}, {"downstream": 0.25}, {"far": True})
@@ -24,12 +28,30 @@ _LARGE = 3000  # nodes and edges, about twice ResNet-50's step. A larger graph i
 # only where recomputing would cost more than this.
 _SPILL_BEYOND = 2.5
 _MOST_EFFORT = 2_000_000  # about two seconds of it. After that, a plan that fits is not improved on
+_ALIKE = 1.3  # times the bytes
 _IN_FLIGHT = 1 / 8  # of the room, left for copies that run beside the computation
 
 
+class Way(NamedTuple):
+    """What the search has chosen. It is likely to choose the same for a graph of much the same sizes."""
+
+    style: Style
+    cuts: bool
+
+
+def likeness(graph: Graph, room: int) -> Hashable:
+    """Equal for such graphs."""
+    sizes = sum(slot.nbytes for slot in graph.slots), room
+    return hash(tuple([node.inputs for node in graph.nodes])), *(round(math.log(max(x, 1), _ALIKE)) for x in sizes)
+
+
 @functools.lru_cache(maxsize=256)
-def plan(graph: Graph, real: int, limits: Limits) -> Plan | Shortfall:
-    """Only the first `real` nodes are to run. The rest are forecast."""
+def plan(graph: Graph, real: int, limits: Limits, way: Way | None = None) -> Plan | Shortfall:
+    """Only the first `real` nodes are to run. The rest are forecast. If that `way` fits, no other is tried."""
+    if way is not None:
+        cuts = cuts_of(graph, fleeting_in(graph, tied_in(graph), limits.fused)) if way.cuts else ()
+        if (fitted := _fitted(Timeline(graph, real, limits, cuts), limits.room, way.style)) is not None:
+            return fitted.widened(limits.room).plan(limits.room)
     timeline = Timeline(graph, real, limits)
     ample = _ample(timeline, 0)
     if max(ample.peaks(), default=0) <= limits.room:
@@ -243,4 +265,6 @@ class _Candidate:
         spills, frees, forgets = map(frozenset, (before.spills, before.frees, before.forgets))
         needs = max(map(sum, zip(peaks, in_flight, strict=True)), default=0)
         waits = most_spilled([before, *self._drafts], self._footprint.sizes)
-        return Plan(self.timeline.graph, tuple(sweeps), max(held, default=0), spills, frees, forgets, needs, waits)
+        is_searched = self.style.halvings and not self.style.spills
+        way = Way(self.style, self.timeline.has_cuts) if is_searched else None
+        return Plan(self.timeline.graph, tuple(sweeps), max(held, default=0), spills, frees, forgets, needs, waits, way)

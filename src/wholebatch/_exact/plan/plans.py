@@ -48,6 +48,7 @@ class Plan:
     forgets: frozenset[int] = frozenset()
     needs: int = 0  # the room that it was made to fit in: `peak`, what is left spare, and what backward will take
     waits: int = 0  # the most bytes that it adds to the spill, with what backward will
+    way: Any = None  # see `budgeted.Way`
 
 
 class Shortfall(NamedTuple):

@@ -44,7 +44,7 @@ class Timeline:
             graph, recuts=False, later=real, cuts=cuts, fleeting=fleeting, joins=bool(following) and not cuts
         )
         self.nodes, self.slots, self.limits = graph.nodes, graph.slots, limits
-        self.graph, self.is_tiled = graph, graph.is_tiled
+        self.graph, self.is_tiled, self.has_cuts = graph, graph.is_tiled, bool(cuts)
         self.footprint = Footprint(stages, limits.gradients)
         self.pause = sum(goal.ends[0] < real for goal in stages.goals)
         self.machine = machine = GPU if limits.accelerator else _CPU

@@ -156,9 +156,10 @@ class Cursor:
             return known
         if (place := self.place.branches.get(known.call)) is None:
             place, _tree.size = self.place.branches.setdefault(known.call, Place(known, sources)), _tree.size + 1
-        else:
-            place.is_usual = True
-        self.place.next, self.place, names = place, place, tuple(name for name, index in tensors if index is None)
+            self.place.next = self.place = place
+            return known  # with a new length most places are never come to again, so a guard would be made in vain
+        self.place.next, self.place, place.is_usual = place, place, True
+        names = tuple(name for name, index in tensors if index is None)
         listed = any(type(item) is list and None in item for item in settings.values())
         if names and not listed and (guard := guard_for(operator, list(tensors.values()))):
             constants = {name: item for name, item in settings.items() if name not in (*names, *numbers)}

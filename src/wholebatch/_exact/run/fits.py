@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
@@ -26,6 +27,8 @@ class Call(NamedTuple):
     exact: Hashable
     rough: Hashable
     is_opaque: bool  # its functions cannot be watched
+    kind: Hashable  # all but its arguments
+    size: int  # the numbers in its largest one
 
 
 class Sizes(NamedTuple):
@@ -96,7 +99,7 @@ def describe(module: nn.Module, method: Hashable, args: Any, kwargs: dict[str, A
     # A fraction may change at every step, as a schedule's does. If it enlarges the call, that is seen as it runs.
     given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
     exact, rough = (_settings(given, True), *sizes), (_settings(given, unseen), large, total.bit_length())
-    return Call((common, exact), (common, rough), opaque)
+    return Call((common, exact), (common, rough), opaque, common, largest)
 
 
 class Fits:
@@ -104,6 +107,7 @@ class Fits:
         self._known: dict[Hashable, Fit] = {}
         self._sizes: Recent[Sizes | None] = Recent(_MOST_FITS)
         self._too_large: Recent[bool] = Recent(_MOST_FITS)
+        self._least_too_large: Recent[int] = Recent(_MOST_FITS)  # the size, for each kind
         self._awaiting: dict[weakref.ref[Token], tuple[Call, int]] = {}  # unrecorded calls, until their backward
         self.calls: list[Call] = []  # of the step being recorded
         self.coming: Call | None = None  # announced, but no operator of it has been seen
@@ -131,6 +135,8 @@ class Fits:
         unsplit = Summary(summary.unsplit_bytes, summary.unsplit_bytes, 1.0, 0, [])
         for call in self.calls:
             self._too_large[call.rough] = not fitted or self.splits
+            least = self._least_too_large.get(call.kind) or sys.maxsize
+            self._least_too_large[call.kind] = max(least, call.size + 1) if fitted else min(least, call.size)
             for key in call[:2]:
                 self._known.pop(key, None)
                 if fitted and not self.splits:
@@ -150,7 +156,9 @@ class Fits:
         return None
 
     def may_fit(self, call: Call) -> bool:
-        return not self._too_large.get(call.rough)
+        if (is_too_large := self._too_large.get(call.rough)) is None:  # as at each new length
+            return call.size < (self._least_too_large.get(call.kind) or sys.maxsize)
+        return not is_too_large
 
     def measured(self, call: Call, sizes: Sizes | None) -> None:
         self._sizes[call.rough] = sizes

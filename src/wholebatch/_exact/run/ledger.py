@@ -88,6 +88,8 @@ class Ledger:
         self.allowance, self.fits = Allowance(), Fits()
         self.reservation = Reservation()
         self.plans: Recent[Any] = Recent(_MOST_GRAPHS)  # the latest for each graph
+        self.ways: Recent[Any] = Recent(_MOST_GRAPHS)  # for graphs that are alike: the first, and how it was planned
+        self.is_crowded: Recent[bool] = Recent(_MOST_GRAPHS)  # whether such a step was far too large to keep whole
         self.gaps: Recent[int] = Recent(_MOST_GRAPHS)  # what each graph has had to leave to the allocator
         self.guesses: Recent[Any] = Recent(_MOST_GRAPHS)  # see `ahead`
         self.is_short: Recent[bool] = Recent(_MOST_GRAPHS)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import sys
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -31,6 +32,7 @@ from wholebatch._kernels import backends
 
 _SMALL = 1 / 8  # of the budget. Stored values make way for so little without a new plan
 _UNFORESEEN = 1 / 16  # of the budget, left free for the rest of a forward that has stopped to read a value
+_CROWDED = 1.5  # times the budget
 _STALE = 1.15  # times its room, at which a plan is made again
 _OF_THE_SPILL = 0.8, 0.5  # of its room, to plan with in turn. An eviction is backdated, so more may wait than it sees
 _GAPS = 0.03  # of the budget, given up at the least each time that a plan leaves the allocator too many gaps
@@ -142,19 +144,22 @@ class Planner:
         ledger, allowance, moment = self._ledger, self._allowance, self._moment
         budget, real = room.usable(ledger, moment.in_forward), ledger.real.total() + self._gaps
         reserve = max(allowance.lesson.reserve - real, 0) * (not moment.in_backward)
-        ample = budgeted.plan(_fused(local.graph), len(local.graph.nodes), self._limits(sys.maxsize))
-        assert isinstance(ample, Plan)
-        added = ample.needs - local.held
+        # Finding again that such a step does not fit as it is would take a tenth of one with a new length.
+        alike = moment.ends_backward and not local.graph.has_stored and budgeted.likeness(local.graph, budget)
+        ample = None if alike and ledger.is_crowded.get(alike) else self._ample(local)
+        added = math.inf if ample is None else ample.needs - local.held
+        if alike and added > _CROWDED * budget:
+            ledger.is_crowded[alike] = True
         is_small = added <= _SMALL * budget
         # Before Python goes on to a backward pass, it must be known that there will be room for one.
         at_an_end = ledger.trains and not (moment.in_forward or moment.in_backward)
         looks_ahead = at_an_end and 2 * ledger.unsplit_peak + real > budget and not (is_small and ledger.looked_ahead)
         overdraft = None if moment.in_forward or moment.alone else self._refusals.overdraft()
-        if not overdraft and (moment.alone or not looks_ahead):
+        if ample is not None and not overdraft and (moment.alone or not looks_ahead):
             if real + ledger.stored_bytes + added + reserve * (not is_small) <= budget:
                 return local, ample
             if (is_small or moment.alone) and (
-                room.make_room(ledger, budget - real - added, local.numbers) or moment.alone
+                room.make_room(ledger, budget - real - int(added), local.numbers) or moment.alone
             ):
                 return local, ample
         limit = allowance.limit(ledger.unsplit_peak)
@@ -170,10 +175,16 @@ class Planner:
         if not step.graph.nodes:
             if overdraft:
                 raise self._refusals.error(*overdraft)
-            return local, ample
+            return local, self._ample(local)
         ledger.evict([value for value in ledger.stored if value not in step.numbers])
         reserve = max(reserve, int(_UNFORESEEN * budget)) if moment.in_forward else reserve
         return step, self._plan_step(step, budget, real + ledger.stored_bytes - step.held, reserve, overdraft)
+
+    def _ample(self, work: Work) -> Plan:
+        """Keeps everything."""
+        found = budgeted.plan(_fused(work.graph), len(work.graph.nodes), self._limits(sys.maxsize))
+        assert isinstance(found, Plan)
+        return found
 
     def _plan_step(self, step: Work, budget: int, taken: int, reserve: int, overdraft: tuple[int, str] | None) -> Plan:
         ledger, allowance, moment, refusals = self._ledger, self._allowance, self._moment, self._refusals
@@ -224,7 +235,11 @@ class Planner:
         found: Plan | Shortfall | None
         made_for, found = self._ledger.plans.get(key) or (0, None)
         if found is None or not found.needs <= space <= _STALE * made_for:
-            made_for, found = space, budgeted.plan(graph, real, self._limits(space - slack))
+            first, way = self._ledger.ways.get(alike := (budgeted.likeness(graph, space), *key[1:])) or (None, None)
+            way = way if first is not None and first() is not graph else None
+            made_for, found = space, budgeted.plan(graph, real, self._limits(space - slack), way)
+            if isinstance(found, Plan) and found.way != way:
+                self._ledger.ways[alike] = weakref.ref(graph), found.way
         if isinstance(found, Shortfall) and found.least <= space:
             found = budgeted.plan(graph, real, self._limits(space))
         if isinstance(found, Plan):

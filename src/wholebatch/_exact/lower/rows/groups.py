@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from wholebatch._exact.graph.layout import Sizes
 from wholebatch._exact.graph.nodes import Node, Slot
@@ -25,6 +26,14 @@ _MOST_REPEATED = 12  # forward operators that backward computes again, to save o
 _NEGLIGIBLE = 16  # times smaller than a value, as a row's statistics are
 
 Axes = tuple[tuple[int, int], ...]
+
+
+class Joining(NamedTuple):
+    """How a node came into its group."""
+
+    node: int
+    order: Sizes
+    repeats: bool
 
 
 @dataclass(eq=False)
@@ -48,13 +57,16 @@ def _start_in(made: Access, read: Access) -> int | None:
 
 
 class Grouper:
-    def __init__(self, nodes: Sequence[Node], slots: Sequence[Slot], hows: dict[int, Rowwise]) -> None:
+    def __init__(
+        self, nodes: Sequence[Node], slots: Sequence[Slot], hows: dict[int, Rowwise], repeatable: set[int] | None = None
+    ) -> None:
         self._nodes, self._slots, self._hows = nodes, slots, hows
         self.terms = Terms()
         self._makers = {value: index for index, node in enumerate(nodes) for value in node.outputs}
         self._groups: dict[int, Group] = {}  # of each node
         self._loaders: dict[int, int] = {}  # the latest node to load each value
-        self._repeatable = self._find_repeatable()
+        self.repeatable = self._find_repeatable() if repeatable is None else repeatable
+        self.joinings: dict[int, Joining] = {}
 
     def groups(self) -> list[Group]:
         for index, node in enumerate(self._nodes):
@@ -63,6 +75,18 @@ class Grouper:
             else:
                 self._fix(node.inputs)
         return list(dict.fromkeys(self._groups.values()))
+
+    def again(self, joinings: Sequence[Joining]) -> Group | None:
+        """The group that those nodes made in another graph, if they can in this one."""
+        self._groups, chosen = {}, list[Group]()
+        nodes, hows = [self._nodes[x.node] for x in joinings], [self._hows[x.node] for x in joinings]
+        if len({(x.batch, how.reads[0].rows(x.batch)) for x, how in zip(nodes, hows, strict=True)}) > 1:
+            return None
+        for (index, order, repeats), how in zip(joinings, hows, strict=True):
+            if order not in how.orders or not self._join(index, order, chosen, repeats):
+                return None
+            chosen = [self._groups[index]]
+        return chosen[0]
 
     def _find_repeatable(self) -> set[int]:
         """The forward values that follow from no more bytes than their own, and that nothing else would keep."""
@@ -153,6 +177,7 @@ class Grouper:
         if (chosen or repeats) and (len(fixed) > 1 or is_late or new.needs & new.values.keys() or not self._fits(new)):
             return False
         new.members.append(index)
+        self.joinings[index] = Joining(index, order, repeats)
         self._fix([*new.needs, *(x for other in new.repeats for x in self._nodes[other].outputs)], chosen)
         self._groups.update(dict.fromkeys(new.members, new))
         self._loaders.update(dict.fromkeys(new.loads, index))
@@ -170,7 +195,7 @@ class Grouper:
         node = self._nodes[index]
         value = node.reads[which]
         found = group.values.get(value) if value is not None else None
-        if found is None and repeats and value in self._repeatable:
+        if found is None and repeats and value in self.repeatable:
             found = self._repeated(group, value, access)
         if found is not None and found[1] is not None and (start := _start_in(found[1], access)) is not None:
             term, width = found[0], access.width if access.view.strides[-1] else 1
