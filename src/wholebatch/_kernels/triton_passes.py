@@ -13,6 +13,7 @@ from wholebatch._kernels import fused, portable, triton_statistics, trust
 from wholebatch._kernels.formula import ACTIVATION, CHANNEL, MOMENTS, NUMBER, PARTS, Formula, Term
 from wholebatch._kernels.fused.launch import INTERPRETED as INTERPRETED
 from wholebatch._kernels.fused.launch import Launch, pointer
+from wholebatch._kernels.fused.tiling import ALIGNMENT
 from wholebatch._kernels.operands import are_dense, is_allocated, layout_of
 from wholebatch._torch.cuda import address_of
 from wholebatch._torch.internals import guard_of
@@ -190,12 +191,19 @@ class Call:
     ) -> None:
         self.is_alike, self.places, self._width = guard_of(*tensors), places, tensors[0].shape[1]
         self._summing, self._normalising, self._updating = summing, normalising, updating
+        self._layout = _new_like(tensors[0])
         self._pointers = tensors[1:] if INTERPRETED else places
-        self._backward: Any = None  # a guard, and the two kernels for tensors that pass it
+        self._backward: Any = None  # a guard, and for tensors that pass it the two kernels and the layout of dx
 
     def forward(self, x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        ((found,),) = _summed(self._summing, [], x).totals()
-        return _result(self._normalising, [found, float(eps), *self._pointers[:2]], x), found
+        summing, eps = self._summing, float(eps)
+        if address_of(x) % ALIGNMENT:
+            ((found,),) = _summed(summing, [], x).totals()
+            return _result(self._normalising, [found, eps, *self._pointers[:2]], x), found
+        summing.once(at := pointer(x), pointer(parts := summing.new_parts()))
+        (found,), y = summing.total(0, parts, summing.grid[1]), summing.compiled.empty(*self._layout)
+        self._normalising.once(at, pointer(y), pointer(found), eps, *self._pointers[:2])
+        return y, found
 
     def update(self, moments: Tensor, momentum: float | None) -> None:
         rate = float(momentum or 0), int(momentum is None)
@@ -214,8 +222,19 @@ class Call:
             kernels = _kernel("gradient_sums", x, moments.dtype), _kernel("backward", x, moments.dtype, weight)
             if None in kernels:
                 return None
-            known = self._backward = guard_of(*tensors), *kernels
+            known = self._backward = guard_of(*tensors), *kernels, _new_like(x)
         if not all(map(is_allocated, tensors)):
             return None
-        parts = _summed(known[1], [moments, float(eps)], dy, x).parts()
-        return _result(known[2], [moments, float(eps), weight, *parts], dy, x), *parts[2:]
+        _, summing, finishing, layout = known
+        if (address_of(dy) | address_of(x)) % ALIGNMENT:
+            return backward(dy, x, moments, weight, eps)
+        given, constants = (pointer(dy), pointer(x)), (pointer(moments), float(eps))
+        summing.once(*given, *constants, at := pointer(parts := summing.new_parts()))
+        dx, sums = summing.compiled.empty(*layout), (summing.new_row(), summing.new_row())
+        finishing.once(*given, pointer(dx), *constants, pointer(weight), at, summing.grid[1], *map(pointer, sums))
+        del parts  # an address keeps nothing alive
+        return dx, *sums
+
+
+def _new_like(x: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+    return tuple(x.shape), torch.empty_like(x, device="meta").stride(), x.dtype

@@ -70,6 +70,31 @@ class Kernel:
         """Takes the CHANNEL and MOMENTS tensors and the NUMBER floats, in the order of the terms."""
         return Run(self, constants)
 
+    def once(self, *arguments: Any) -> None:
+        """One launch for the whole shape, with no `Run`. It takes the addresses and numbers that one would pass."""
+        blocks, parts, rest = self.grid
+        self.compiled.launch(blocks, parts, *arguments, *rest, 0)
+
+    def new_parts(self) -> Tensor:
+        """For its only sum."""
+        return self.compiled.empty((self.lengths[0],), (1,), torch.float32)
+
+    def total(self, which: int, parts: Tensor, written: int) -> tuple[Tensor, ...]:
+        """The results of one of its sums."""
+        compiled, width = self.compiled, self.sizes.channels
+        results: tuple[Tensor, ...]
+        if compiled.formula.sums[which].name == "moments":
+            results = (compiled.empty((3, width), (width, 1), torch.float64),)
+        else:
+            results = self.new_row(), self.new_row()
+        compiled.totallers[which](
+            -(-width // _TOTAL_CHANNELS), 1, pointer(parts), *map(pointer, results), written, width
+        )
+        return results
+
+    def new_row(self) -> Tensor:
+        return self.compiled.empty((self.sizes.channels,), (1,), torch.float32)
+
 
 class Run:
     """One sweep over micro-batches. Its launches must follow one another, as they do on one stream."""
@@ -122,21 +147,8 @@ class Run:
 
     def totals(self) -> list[tuple[Tensor, ...]]:
         """The results of each sum."""
-        compiled, width = self._kernel.compiled, self._kernel.sizes.channels
-        found: list[tuple[Tensor, ...]] = []
-        for term, total, parts in zip(compiled.formula.sums, compiled.totallers, self._parts, strict=True):
-            results: tuple[Tensor, ...]
-            if term.name == "moments":
-                results = (compiled.empty((3, width), (width, 1), torch.float64),)
-            else:
-                results = self._row(), self._row()
-            total(-(-width // _TOTAL_CHANNELS), 1, *map(pointer, (parts, *results)), self._written, width)
-            found.append(results)
-        return found
+        return [self._kernel.total(which, parts, self._written) for which, parts in enumerate(self._parts)]
 
     def parts(self) -> tuple[Tensor, int, Tensor, Tensor]:
         """In place of `totals`, the four constants of a PARTS term. Its kernel fills the last two with the totals."""
-        return self._parts[0], self._written, self._row(), self._row()
-
-    def _row(self) -> Tensor:
-        return self._kernel.compiled.empty((self._kernel.sizes.channels,), (1,), torch.float32)
+        return self._parts[0], self._written, self._kernel.new_row(), self._kernel.new_row()
