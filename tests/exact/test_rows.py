@@ -4,6 +4,7 @@ import contextlib
 import copy
 import os
 import random
+import threading
 from collections import Counter
 
 import pytest
@@ -19,7 +20,7 @@ from support.plans import squeezed
 from support.twins import Kernels
 from wholebatch._exact.lower.rows import graph, patterns
 from wholebatch._exact.run.loop import Loop
-from wholebatch._kernels import row_formula
+from wholebatch._kernels import row_formula, trust
 from wholebatch._torch import dispatch
 
 rows = pytest.importorskip("wholebatch._kernels.fused.rows")
@@ -390,3 +391,36 @@ def test_other_lengths_are_grouped_as_the_first_was(seed, monkeypatch, launched)
         model.zero_grad()
     assert any(followed)
     assert launched
+
+
+@pytest.mark.parametrize("fault", [None, "differs", "cannot be built", KeyboardInterrupt])
+def test_new_kernels_are_compiled_side_by_side_and_checked_before_any_is_launched(fault, launched, monkeypatch):
+    compile_, mismatches, threads = rows.Compiled.compile, rows.check.mismatches, []
+
+    def compiling(compiled):
+        threads.append(threading.current_thread())
+        if fault == "cannot be built" and compiled.formula.totals:
+            raise RuntimeError("no such instruction")
+        compile_(compiled)
+
+    def checking(compiled, width):
+        if fault is KeyboardInterrupt and not interrupts:
+            interrupts.append(None)
+            raise KeyboardInterrupt
+        return mismatches(compiled, width) + (fault == "differs" and bool(compiled.formula.totals))
+
+    interrupts, model = [], Around(MIDDLES["layer norm"][0])
+    monkeypatch.setattr(trust, "_verdicts", {"the first": None})
+    monkeypatch.setattr(trust, "reported", {})
+    monkeypatch.setattr(trust, "refusals", trust.refusals + random.Random(str(fault)).randrange(10**9))
+    monkeypatch.setattr(rows.Compiled, "compile", compiling)
+    monkeypatch.setattr(rows.check, "mismatches", checking)
+    if fault is KeyboardInterrupt:
+        with pytest.raises(KeyboardInterrupt):
+            agrees(copy.deepcopy(model), tokens())
+    with pytest.warns(RuntimeWarning, match="Triton kernel") if type(fault) is str else contextlib.nullcontext():
+        agrees(model, tokens())
+    assert any(formula.totals for formula in launched) == (type(fault) is not str)
+    assert len(threads) > 1
+    assert threading.current_thread() not in threads
+    assert not any(thread.is_alive() for thread in threads)

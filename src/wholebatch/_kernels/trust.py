@@ -6,11 +6,13 @@ rest of the process, and its callers take the portable path.
 """
 
 import contextlib
+import functools
+import os
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -40,20 +42,111 @@ class _Differs(Exception):
 _PROBLEMS: dict[type, str] = {_Differs: "differs from PyTorch's operators", Spills: "spills its registers"}
 
 
+class _Coming(NamedTuple):
+    built: Any
+    compiling: Future[None]
+    mismatches: Callable[[Any], Tensor]
+
+
+class _Here(threading.local):
+    start: Callable[[], ThreadPoolExecutor] | None = None  # within `side_by_side`
+
+
+_here, _coming = _Here(), dict[tuple[Hashable, torch.device], _Coming]()
+
+
 def trusted(
-    key: Hashable, device: torch.device, build: Callable[[], _Built], mismatches: Callable[[_Built], Tensor]
+    key: Hashable,
+    device: torch.device,
+    build: Callable[[], _Built],
+    mismatches: Callable[[_Built], Tensor],
+    compile: Callable[[_Built], None] | None = None,
 ) -> _Built | None:
-    """What `build` makes, once `mismatches` has counted none in its results. None if it has given way."""
+    """What `build` makes, once `mismatches` has counted none in its results. None if it has given way.
+
+    If the slow part is left to `compile`, that can be done `side_by_side`.
+    """
     global refusals
     if (key, device) not in _verdicts:
         with _lock:
             if (key, device) not in _verdicts:
-                if unusable or _is_capturing(device):  # a capture forbids reading the count back
+                if unusable or is_capturing(device):  # a capture forbids reading the count back
                     refusals += not unusable
                     return None
-                _decide(key, device, build, mismatches)
+                # Triton sets itself up with the first, and that is not to be done twice at once.
+                if compile is not None and _here.start is not None and _verdicts:
+                    return _begin(key, device, build, mismatches, compile)
+                _decide(key, device, lambda: _compiled(build(), compile), mismatches)
     found: _Built | None = _verdicts[key, device]
     return found
+
+
+def _compiled(built: _Built, compile: Callable[[_Built], None] | None) -> _Built:
+    if compile is not None:
+        compile(built)
+    return built
+
+
+def _begin(
+    key: Hashable, device: torch.device, build: Callable[[], _Built], mismatches: Any, compile: Any
+) -> _Built | None:
+    def on_the_device() -> None:
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            compile(built)
+
+    if (key, device) not in _coming:
+        assert _here.start is not None
+        try:
+            built = build()
+        except Exception as error:
+            _verdicts[key, device] = None
+            give_way(error)
+            return None
+        _coming[key, device] = _Coming(built, _here.start().submit(on_the_device), mismatches)
+    found: _Built = _coming[key, device].built
+    return found
+
+
+@contextlib.contextmanager
+def side_by_side() -> Iterator[None]:
+    """Within it, new kernels are compiled on other threads and cannot be launched. They are checked as it ends.
+
+    So whatever was planned with them must be planned again if `refusals` has risen.
+    """
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def start() -> ThreadPoolExecutor:
+            stack.enter_context(_lock)  # another thread may find these kernels in a plan, and must wait for the checks
+            stack.callback(_forget_those_left)
+            stack.callback(
+                (pool := ThreadPoolExecutor(os.cpu_count(), "wholebatch-compile")).shutdown, cancel_futures=True
+            )
+            return pool
+
+        try:
+            _here.start = start
+            yield
+        except Exception:
+            _check_those_coming()  # a refused budget is usually followed by a larger one
+            raise
+        finally:
+            _here.start = None
+        _check_those_coming()
+
+
+def _check_those_coming() -> None:
+    with _lock:
+        for (key, device), (built, compiling, mismatches) in list(_coming.items()):
+            _decide(key, device, lambda: compiling.result() or built, mismatches)  # noqa: B023 (it is called at once)
+            del _coming[key, device]
+
+
+def _forget_those_left() -> None:
+    """After Ctrl-C, or a check that ran out of memory. No plan that has them may be used."""
+    global refusals
+    refusals += len(_coming)
+    _coming.clear()
 
 
 def give_way(error: Exception) -> None:
@@ -72,7 +165,7 @@ def give_way(error: Exception) -> None:
         )
 
 
-def _is_capturing(device: torch.device) -> bool:
+def is_capturing(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
     with torch.cuda.device(device):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from wholebatch._exact.graph.nodes import Graph
@@ -28,7 +28,7 @@ from wholebatch._exact.run.reservation import LEAST, Asked
 from wholebatch._exact.run.room import Moment
 from wholebatch._exact.run.values import Binding, Value, ancestors
 from wholebatch._exact.run.work import Work
-from wholebatch._kernels import backends
+from wholebatch._kernels import backends, trust
 
 _SMALL = 1 / 8  # of the budget. Stored values make way for so little without a new plan
 _UNFORESEEN = 1 / 16  # of the budget, left free for the rest of a forward that has stopped to read a value
@@ -57,22 +57,19 @@ class Planner:
             ledger.drop_head_start()
         local = Work(ancestors(wanted, due), wanted, self._options, ledger)
         if self._options.budget is None:
-            if shortage := self._shortage(plan := streaming.plan(_fused(local.graph), self._limits(0))):
-                raise shortage
-            return local, self._lowered(local, plan)
+            return self._compiled(lambda: (local, self._streaming(local)))
         limit, emptied = self._allowance.limit(room.whole_step(ledger, self._moment.in_forward)), False
         self._key = local.graph, limit
         self._gaps = max(self._gaps, ledger.gaps.get(self._key) or 0)
         while True:
             try:
-                work, plan = self._within_the_spill(local, due, wanted)
+                work, program = self._compiled(lambda: self._within_the_spill(local, due, wanted))
             except OverBudget as error:
                 if emptied or isinstance(error, NoRoomToSpill) or not self._gaps:
                     raise
                 ledger.reservation.start_afresh()
                 self._gaps, self._is_tightest, emptied = 0, False, True
                 continue
-            program = self._lowered(work, plan)
             running = ledger.head_start is not None and ledger.head_start.is_running(work, program)
             if not running and ledger.head_start is not None:
                 ledger.head_start.drop()
@@ -116,8 +113,20 @@ class Planner:
             raise first
         return work, plan
 
-    def _lowered(self, work: Work, plan: Plan) -> Program:
-        return lowered(work.graph, plan, self._ledger.real.allowance_left(), backends.state())
+    def _streaming(self, work: Work) -> Plan:
+        if shortage := self._shortage(plan := streaming.plan(_fused(work.graph), self._limits(0))):
+            raise shortage
+        return plan
+
+    def _compiled(self, planned: Callable[[], tuple[Work, Plan]]) -> tuple[Work, Program]:
+        """If one of its new kernels gives way, it is planned again without that."""
+        while True:
+            state = backends.state()
+            with trust.side_by_side():
+                work, plan = planned()
+                program = lowered(work.graph, plan, self._ledger.real.allowance_left(), state)
+            if backends.state() == state or trust.is_capturing(self._ledger.device):
+                return work, program
 
     def _is_secured(self, work: Work, program: Program, limit: int) -> bool:
         """Whether the budget will hold for the memory that the allocator reserves."""

@@ -43,4 +43,5 @@ def prepare(formula: Formula, shape: Sequence[int], planar: bool, device: torch.
 
 
 def _compiled(formula: Formula, device: torch.device, tile: tiling.Tile) -> Compiled | None:
-    return trust.trusted((formula, tile), device, lambda: Compiled(formula, tile, device), check.mismatches)
+    build = functools.partial(Compiled, formula, tile, device, later=True)
+    return trust.trusted((formula, tile), device, build, check.mismatches, Compiled.compile)

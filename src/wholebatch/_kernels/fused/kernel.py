@@ -33,7 +33,8 @@ def _totaller(name: str, device: torch.device) -> Launch:
 class Compiled:
     """A formula with one tile, for all sizes."""
 
-    def __init__(self, formula: Formula, tile: Tile, device: torch.device) -> None:
+    def __init__(self, formula: Formula, tile: Tile, device: torch.device, *, later: bool = False) -> None:
+        """If it is left for `later`, it can be planned with, but not launched until `compile` has been called."""
         source = source_of(formula, tile, launch.INTERPRETED)
         given = [term.name for term in formula.terms if term.name in (ACTIVATION, GATE)]
         self.formula, self.tile, self.device, self.aligned, self.inputs = (
@@ -45,8 +46,14 @@ class Compiled:
         )
         self.name, self.empty = source.name, storage.allocator_on(device)
         self.gates = tuple(place for place, name in enumerate(given) if name == GATE)
+        self._source = source
+        if not later:
+            self.compile()
+
+    def compile(self) -> None:
+        source, device = self._source, self.device
         self.launch = launch.launcher(launch.function_of(source), source.signature, device, source.aligned)
-        self.totallers = [_totaller(term.name, device) for term in formula.sums]
+        self.totallers = [_totaller(term.name, device) for term in self.formula.sums]
 
 
 class Kernel:

@@ -7,6 +7,8 @@ run(sizes, tensors)                               # one launch for each micro-ba
 run.totals()                                      # one launch for each total
 """
 
+from functools import partial
+
 import torch
 
 from wholebatch._kernels import trust
@@ -26,7 +28,6 @@ def prepare(formula: RowFormula, rows: int, width: int, device: torch.device) ->
     tried = check.width_to_try(formula, tile, width)
     if tried is None or (not tile.loops and width > _MOST_BLOCKS * tile.columns):
         return None
-    compiled = trust.trusted(
-        (formula, tile), device, lambda: Compiled(formula, tile, device), lambda x: check.mismatches(x, tried)
-    )
+    build = partial(Compiled, formula, tile, device, later=True)
+    compiled = trust.trusted((formula, tile), device, build, lambda x: check.mismatches(x, tried), Compiled.compile)
     return None if compiled is None else Kernel(compiled, width, parts_for(rows))

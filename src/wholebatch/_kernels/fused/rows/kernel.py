@@ -19,13 +19,19 @@ from wholebatch._torch import cuda, storage
 class Compiled:
     """A formula with one tile, for all sizes."""
 
-    def __init__(self, formula: RowFormula, tile: Tile, device: torch.device) -> None:
+    def __init__(self, formula: RowFormula, tile: Tile, device: torch.device, *, later: bool = False) -> None:
+        """If it is left for `later`, it can be planned with, but not launched until `compile` has been called."""
         source = source_of(formula, tile, launch.INTERPRETED)
         self.formula, self.tile, self.device, self.aligned = formula, tile, device, frozenset(source.aligned)
         self.name, self.empty = source.name, storage.allocator_on(device)
-        asserts = any(term.name == "label" for term in formula.terms)
-        options = launch.Options(tile.threads, asserts)
-        self.launch = launch.launcher(launch.function_of(source), source.signature, device, source.aligned, options)
+        self._source = source
+        if not later:
+            self.compile()
+
+    def compile(self) -> None:
+        source, asserts = self._source, any(term.name == "label" for term in self.formula.terms)
+        given = source.signature, self.device, source.aligned, launch.Options(self.tile.threads, asserts)
+        self.launch = launch.launcher(launch.function_of(source), *given)
 
 
 class Sizes(NamedTuple):
