@@ -112,8 +112,8 @@ MUTATIONS = {
     ),
     "which stand-in a known step's operator is given": (
         "_exact/record/steps/notes.py",
-        'source.misses_if(f"{name} is not step.tensors[{source.constant(self._tensors.need(item))}]()")',
-        "self._tensors.need(item)",
+        'source.misses_if(f"{name} is not step.tensors[{back}]()")',
+        "pass",
         "exact/test_known.py::test_a_change_that_leaves_the_graph_looking_alike",
     ),
     "what a replay requires": (

@@ -14,7 +14,7 @@ from wholebatch._exact.plan.allowance import OverBudget
 from wholebatch._exact.plan.budget import Budget, Memory, Options, parse
 from wholebatch._exact.record import extensions, gates
 from wholebatch._exact.record.recorder import Recorder, current
-from wholebatch._exact.record.scope import Scope
+from wholebatch._exact.record.scope import Scope, with_the_wrapped
 from wholebatch._exact.run import ledger
 from wholebatch._torch import dispatch, internals, nodes, patches
 
@@ -48,8 +48,8 @@ def may_fit(options: Options) -> bool:
     return options.budget is not None and options.microbatch is None and options.budget.share in (0, 1)
 
 
-def _refuse_unsupported(model: nn.Module) -> None:
-    for cls in set(map(type, internals.modules_of([model]))):
+def _refuse_unsupported(model: nn.Module, modules: list[nn.Module]) -> None:
+    for cls in set(map(type, modules)):
         for base in cls.__mro__:
             if base.__name__ in _REFUSED and base.__module__.startswith(("torch.", "fairscale.")):
                 path = next(path for path, module in model.named_modules() if type(module) is cls)
@@ -71,7 +71,7 @@ class Block:
         """Starts splitting whatever runs the model's modules on this thread."""
         if self._recorder is not None:
             raise WholebatchError("this exact() block is already open. Close it first, or make another.")
-        _refuse_unsupported(self._model)
+        _refuse_unsupported(self._model, modules := internals.modules_of([self._model]))
         dispatch.remove(lambda mode: isinstance(mode, Recorder) and not mode.is_open())
         gates.wake()
         recorder = current()
@@ -84,7 +84,7 @@ class Block:
         if not self._joined:
             patches.inference_guards.hold(self)
             dispatch.push(recorder, self._highest)
-            self._gates = gates.Gates(recorder) if self._gated else None
+            self._gates = gates.Gates(recorder, with_the_wrapped(modules)) if self._gated else None
         else:
             recorder.scope.ledger.fits.plain = False  # or the inner block would not find the outer one
             ledger.latest.update(dict.fromkeys(ledger.members(self._model), recorder.scope.ledger))

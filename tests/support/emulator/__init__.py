@@ -253,7 +253,7 @@ def _load_hooks():
 def _patch_python():
     cuda, clone = torch.cuda, torch.UntypedStorage.clone
     cuda._lazy_init, cuda.set_device = lambda *_: None, lambda *_: None  # the compiler tells them apart by identity
-    for name in ("Stream", "Event", "stream", "current_stream", "default_stream", "synchronize"):
+    for name in ("Stream", "Event", "stream", "set_stream", "current_stream", "default_stream", "synchronize"):
         setattr(cuda, name, getattr(streams, name))
     torch.Tensor.record_stream = lambda tensor, stream: _uses(tensor).recorded.add(stream)
     C._cuda_getCurrentRawStream = lambda _: int(streams.current_stream() is not streams.default)

@@ -71,6 +71,10 @@ def default_stream(device=None):
     return default
 
 
+def set_stream(other):
+    _current.stream = other
+
+
 @contextlib.contextmanager
 def stream(other):
     before = current_stream()

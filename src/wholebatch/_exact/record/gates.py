@@ -56,12 +56,12 @@ def leave() -> None:
 
 
 class Gates:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, members: list[nn.Module]) -> None:
         self._recorder, self._task, self._outer = recorder, nodes.task(), _here.gates
         self._place = dispatch.modes().index(recorder)
         self._first: Hashable = None  # the module that began the step
         self.inside = self.away = False
-        self.members = set(map(id, recorder.scope.members()))
+        self.members = set(map(id, members))
         _here.gates = self
         _calls.hold(self)
 

@@ -63,7 +63,7 @@ class Deferred(NamedTuple):
     numbers: tuple[Any, ...]
     seed: int | None  # which of the trace's
     learns: int
-    parameter: int | None  # the register of the weight that names its layer
+    parameter: int | None  # the weight that names its layer: its register or, in a known step's forward, its id
     loose: bool
     first: int  # of the registers for its values
 

@@ -56,6 +56,14 @@ def running_module() -> nn.Module | None:
     return running_locals().get("self")
 
 
+def with_the_wrapped(modules: list[nn.Module]) -> list[nn.Module]:
+    """An `Exact` has its module's children, and not the module."""
+    for module in modules:
+        if type(module).__module__ == "wholebatch" and "module" in vars(module):
+            modules.append(module.module)  # type: ignore[arg-type]
+    return modules
+
+
 class Scope:
     """One outermost block. Autograd's graph holds this until backward, so it must hold no model or tensor."""
 
@@ -116,11 +124,8 @@ class Scope:
         return self._members[id(module)][1]
 
     def members(self) -> list[nn.Module]:
-        found = internals.modules_of([model for reference in self.models if (model := reference()) is not None])
-        for module in found:
-            if type(module).__module__ == "wholebatch" and "module" in vars(module):  # an `Exact`
-                found.append(module.module)  # type: ignore[arg-type]
-        return found
+        models = [model for reference in self.models if (model := reference()) is not None]
+        return with_the_wrapped(internals.modules_of(models))
 
     def path_of(self, module: nn.Module) -> str:
         return next((path for path, member in self.modules() if member is module), "")
@@ -129,7 +134,9 @@ class Scope:
         """Whether the `forward` of one of the model's modules is running."""
         frames = (frame for frame in _frames() if frame.f_code.co_name == "forward" and frame.f_code.co_argcount)
         found = (frame.f_locals.get(frame.f_code.co_varnames[0]) for frame in frames)
-        return any(isinstance(module, nn.Module) and self.owns(module) for module in found)
+        modules = [module for module in found if isinstance(module, nn.Module)]
+        is_a_model = any(reference() is module for reference in self.models for module in modules[-1:])
+        return is_a_model or any(map(self.owns, modules))  # which has to list all their modules
 
     def expect(self, *, fits: bool) -> None:
         budget = self.options.budget

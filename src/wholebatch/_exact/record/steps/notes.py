@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import torch
@@ -89,6 +89,8 @@ class StepNotes:
         self._calls, self._values = _ByIdentity[int](), _ByIdentity[int]()
         self._tensors, self._storages = _ByIdentity[int](), _ByIdentity[int]()
         self._value_count, self._contents = 0, list[int]()  # the second for each storage
+        self._guards: dict[Hashable, Any] = {}
+        self._functions: dict[Hashable, Any] = {}
         self._expected: tuple[Seen, Any, Any] | None = None
         self._wanted: dict[int, weakref.ref[Value]] = {}  # by their storages
         self._gradients: dict[int, weakref.ref[Value]] = {}  # by their registers
@@ -153,7 +155,8 @@ class StepNotes:
                 return source.misses_if(f"{name} is not {same}")
             self._names[item] = name
             if type(mark := mark_of(item)) is Buffer:
-                source.misses_if(f"{name} is not step.tensors[{source.constant(self._tensors.need(item))}]()")
+                back = source.constant(self._tensors.need(item) - len(self._known.storages))
+                source.misses_if(f"{name} is not step.tensors[{back}]()")
                 self._buffers.append((weakref.ref(mark), name, view_of(item)))
             else:
                 real[name] = item
@@ -185,13 +188,18 @@ class StepNotes:
         for x in real.values():
             _require(type(x) in (Tensor, nn.Parameter, StandIn) and x.layout is torch.strided and not x.is_nested)
         if real:
-            _require(guard := guard_for(operator, list(real.values())))
+            kind = (
+                operator,
+                *(
+                    (type(x), view_of(x)._replace(offset=0), x.device, x.requires_grad, x.is_inference())
+                    for x in real.values()
+                ),
+            )
+            _require(guard := self._guards.setdefault(kind, guard_for(operator, list(real.values()))))
             source.misses_if(f"not {source.constant(guard)}({', '.join(real)})")
         for name, x in real.items():
             _require((mark := mark_of(x)) in (None, pending))  # the second for statistics that await an update
             source.misses_if(f"getattr(storage_of({name}), MARK, None) is not {'step.pending' if mark else None}")
-            if type(x) is nn.Parameter:  # or it could be another model's
-                source.misses_if(f"id({name}) != {source.constant(id(x))}")
             if x.requires_grad:  # see `Trace.note_whole`
                 source.misses_if(f"{name}.storage_offset() != {source.constant(x.storage_offset())}")
 
@@ -221,7 +229,7 @@ class StepNotes:
         counts = len(known.calls), len(known.contents), len(known.entries)
         so_far = progress.of(scope, known.operators[-1].after.progress if known.operators else ())
         position = Position(*counts, trace.last - self._first, recorder.pending.cursor.place, so_far)
-        known.operators.append(KnownOperator(*self._entry, source.function(), position))
+        known.operators.append(KnownOperator(*self._entry, source.function(self._functions), position))
         self._source, self._flags, self._others = None, (), []
         self._names, self._count, self._buffers = _ByIdentity(), 0, []
 
@@ -313,16 +321,13 @@ class StepNotes:
                 for x in given
             )
             numbers, seed = source.constant(binding.numbers), "step.pending.seed" if call.random else 0
-            parameter = source.constant(binding.parameter)
-            source.add(
-                f"step.given.append(Given({source.constant(call)}, ({snapshots}), {numbers}, {seed}, {parameter}))"
-            )
+            source.add(f"step.given.append(Given({source.constant(call)}, ({snapshots}), {numbers}, {seed}, 0))")
         else:
             source.add(f"step.given.append({source.constant(Given(call, (), binding.numbers, 0, 0))})")
         self._calls[binding] = len(known.calls)
         if repeats:
             known.repeatable.add(len(known.calls))
-        traits = binding.numbers, None, binding.learns, None, values[0].loose
+        traits = binding.numbers, None, binding.learns, binding.parameter, values[0].loose
         known.calls.append(Deferred(call, inputs, *traits, self._value_count))
         for value in values:
             self._values[value] = self._value_count

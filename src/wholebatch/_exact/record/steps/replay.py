@@ -132,6 +132,7 @@ class StepReplay(Replayed):
             pending.take_over(start)
         for number, (line, given) in enumerate(zip(known.calls[: position.calls], self.given, strict=False)):
             binding = bound(line, given, values, scope.options, False)
+            binding.parameter = line.parameter or 0
             pending.note(binding)
             if start is not None and is_first:
                 start.see(binding, values[line.first :])

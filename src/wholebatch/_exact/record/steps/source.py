@@ -1,11 +1,12 @@
 """The Python function that stands for one operator of a known step.
 
-Its constants are not in its text, so the same operator in every layer shares one code object. For a convolution:
+Stand-ins are counted back from the latest, so the same operator in every layer is one function, which stays in the
+processor's cache. With its constants written out, a convolution's is:
 
     def operator(step, args, kwargs):
         if len(args) != 9 or kwargs: return MISS
         a0, a1, a2, a3, ... = args
-        if a0 is not step.tensors[17]() or a2 is not None or a3 != [1, 1] or ...: return MISS
+        if a0 is not step.tensors[-1]() or a2 is not None or a3 != [1, 1] or ...: return MISS
         if not guard(a1) or getattr(storage_of(a1), MARK, None) is not None or flags() != (...): return MISS
         step.given.append(Given(Call(...), (None, step.snapshot(a1, False)), (), 0, 0))
         x2 = step.stand_in({"size": (256, 64, 56, 56), ...}, cuda, 102760448)
@@ -15,13 +16,17 @@ Its constants are not in its text, so the same operator in every layer shares on
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
+
+import torch
 
 from wholebatch._exact.record.known import Given
 from wholebatch._exact.record.standins import MARK
 from wholebatch._exact.record.steps.known import MISS
 from wholebatch._torch import dispatch, storage
+
+Function = Callable[[Any, Any, Any], Any]
 
 _NAMES = {"MISS": MISS, "MARK": MARK, "Given": Given, "storage_of": storage.storage_of}
 
@@ -57,8 +62,22 @@ class Source:
     def add(self, effect: str) -> None:
         self._effects.append(effect)
 
-    def function(self) -> Callable[[Any, Any, Any], Any]:
+    def function(self, known: dict[Hashable, Function]) -> Function:
+        """One of those that are `known`, if it is the same."""
         constants = ", ".join(f"c{number}" for number in range(len(self._constants)))
         body = [f"        {line}" for line in (*self._checks, *self._effects)]
-        lines = f"def make({constants}):", "    def operator(step, args, kwargs):", *body, "    return operator"
-        return dispatch.never_compiled(_maker_of("\n".join(lines))(*self._constants))  # type: ignore[no-any-return]
+        text = "\n".join(
+            [f"def make({constants}):", "    def operator(step, args, kwargs):", *body, "    return operator"]
+        )
+        if (key := (text, _key_of(self._constants))) not in known:
+            known[key] = dispatch.never_compiled(_maker_of(text)(*self._constants))
+        return known[key]
+
+
+def _key_of(item: Any) -> Hashable:
+    """Equal only if either would do. The function keeps alive whatever is told by its identity."""
+    if isinstance(item, list | tuple):
+        return type(item), *map(_key_of, item)
+    if type(item) is dict:
+        return tuple((key, _key_of(part)) for key, part in item.items())
+    return repr(item) if isinstance(item, int | float | complex | str | torch.device) else id(item)

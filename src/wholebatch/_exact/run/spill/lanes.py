@@ -24,7 +24,7 @@ class Lane:
 
     def now(self) -> Any:
         """An event that follows all that has been computed so far, on the caller's stream."""
-        return None if self.stream is None else self._module.current_stream(self._device).record_event()
+        return None if self.stream is None else self._module.current_stream(self._device.index).record_event()
 
     def copy(self, target: Tensor, source: Tensor, *after: Any, blocking: bool = False) -> Any:
         """Copies once those events have passed. Returns the event at which it ends."""
@@ -33,8 +33,16 @@ class Lane:
             return None
         for event in after:
             self.stream.wait_event(event)
-        with self._module.stream(self.stream):
+        module, index = self._module, self._device.index
+        if module.current_device() != index:
+            with module.device(index):
+                return self.copy(target, source, blocking=blocking)
+        before = module.current_stream(index)
+        try:  # `with module.stream(...)` would take four times as long as the copy's launch
+            module.set_stream(self.stream)
             target.copy_(source, non_blocking=not blocking)
+        finally:
+            module.set_stream(before)
         return self.stream.record_event()
 
     def copy_aside(self, target: Tensor, source: Tensor, after: Any) -> None:
@@ -46,7 +54,7 @@ class Lane:
     def join(self, event: Any) -> None:
         """Makes what the caller computes from now on wait for that event."""
         if event is not None:
-            self._module.current_stream(self._device).wait_event(event)
+            self._module.current_stream(self._device.index).wait_event(event)
 
     def block(self, event: Any) -> None:
         """Makes the host wait for it."""
