@@ -111,9 +111,9 @@ MUTATIONS = {
         "exact/test_attention.py::test_a_micro_batch_that_starts_at_its_place_draws_what_stock_does",
     ),
     "which stand-in a known step's operator is given": (
-        "_exact/record/steps/notes.py",
-        'source.misses_if(f"{name} is not step.tensors[{back}]()")',
-        "pass",
+        "_exact/record/steps/operators.py",
+        " or {name} is not step.tensors[{back}]()",
+        "",
         "exact/test_known.py::test_a_change_that_leaves_the_graph_looking_alike",
     ),
     "what a replay requires": (

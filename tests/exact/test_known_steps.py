@@ -183,10 +183,18 @@ def transposed_in_place(m, step):
     return ((y.t_() if step < 6 else y) * data(4, 4)).sin().sum()
 
 
+def an_argument_that_is_left_out(m, step):
+    y = m(data())
+    least = y.detach().cos()
+    least = least if step < 6 else None
+    return torch.ops.aten.clamp.Tensor(y, least, y.new_ones(())).sum()
+
+
 CHANGES = [
     *(written_meanwhile, input_written_by_its_address, paused, statistics_read, statistics_in_place_of_a_constant),
     *(another_momentum, a_number_that_is_read, a_signed_zero, a_number_of_another_type, the_same_tensor_twice),
     *(read_by_another_thread, held_to_the_end, another_default_dtype, transposed_in_place),
+    an_argument_that_is_left_out,
 ]
 
 

@@ -23,6 +23,7 @@ from wholebatch._exact.record.known import Deferred, Given, Gradient, KnownBackw
 from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.record.standins import Buffer, tensors_in
 from wholebatch._exact.record.trace import Trace
+from wholebatch._exact.record.tracing import Untraceable, present, require
 from wholebatch._exact.rules.operators import Operator
 from wholebatch._exact.run.values import Binding, Value
 from wholebatch._torch import nodes, storage
@@ -34,20 +35,11 @@ _DEPEND_ON_VALUES = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_sh
 _OF_THE_BUDGET, _OF_THE_STEP = 1 / 32, 1 / 4
 
 
-class _Untraceable(Exception):
-    pass
-
-
 class _Origin(NamedTuple):
     memory: weakref.ref[Any]
     register: int
     view: View  # of the tensor in that register
     offset: int
-
-
-def _require(holds: Any) -> None:
-    if not holds:
-        raise _Untraceable
 
 
 def _has_sizes(x: Any) -> bool:
@@ -59,9 +51,9 @@ def _or_give_up(method: Callable[Concatenate[Notes, _Given], None]) -> Callable[
     @functools.wraps(method)
     def noting(notes: Notes, /, *args: _Given.args, **kwargs: _Given.kwargs) -> None:
         try:
-            _require(notes.is_complete and notes.thread == threading.get_ident())
+            require(notes.is_complete and notes.thread == threading.get_ident())
             method(notes, *args, **kwargs)
-        except _Untraceable:
+        except Untraceable:
             notes.is_complete = False
 
     return noting
@@ -96,18 +88,16 @@ class Notes:
         return found if found is not None and found.memory() is not None else None
 
     def _is_in(self, register: int, x: Tensor) -> None:
-        _require(like := known.like(x))
-        assert like is not None
+        like = present(known.like(x))
         memory = storage.storage_of(x)
         self._origins[id(memory)] = _Origin(weakref.ref(memory), register, like[0], int(x.storage_offset()))
 
     def _real(self, x: Tensor) -> Real:
-        _require(like := known.like(x))
-        assert like is not None
+        like = present(known.like(x))
         origin, saved = self._origin_of(x), self._saved_as(x)
-        _require((origin is None) != (saved is None))  # with both, another step could tell them apart
+        require((origin is None) != (saved is None))  # with both, another step could tell them apart
         _, register, view, offset = origin or saved  # type: ignore[misc]
-        _require(view.dtype is x.dtype)
+        require(view.dtype is x.dtype)
         wanted = like[0]._replace(offset=int(x.storage_offset()) - offset)
         return Real(register, None if wanted == view else wanted)
 
@@ -127,9 +117,8 @@ class Notes:
 
     def _value(self, value: Value) -> int:
         if id(value) not in self._values:
-            _require((number := self._trace.numbers.get(id(value))) is not None)
-            assert number is not None
-            _require(self._trace.values[number]() is value)
+            number = present(self._trace.numbers.get(id(value)))
+            require(self._trace.values[number]() is value)
             self._values[id(value)] = self._register()
             self._forward.append((self._values[id(value)], number))
         return self._values[id(value)]
@@ -148,17 +137,17 @@ class Notes:
         for x in gradients:
             register = self._register()
             if x is not None:
-                _require(known.like(x) and self._origin_of(x) is None)
+                require(known.like(x) and self._origin_of(x) is None)
                 self._is_in(register, x)
 
     @_or_give_up
     def deferred(self, binding: Binding | None, given: list[Value | Tensor], values: list[Value]) -> None:
         """`given` are its inputs, with the tensors themselves where it has their snapshots."""
-        _require(binding is not None and self._last is None)
-        assert binding is not None
-        _require(binding.options == self._scope.options and not binding.call.ordered)
-        _require(all(type(x) in (int, float, bool, complex) for x in binding.numbers))
-        _require(not binding.call.random or self._trace.seeds.count(binding.seed) == 1)
+        binding = present(binding)
+        require(self._last is None)
+        require(binding.options == self._scope.options and not binding.call.ordered)
+        require(all(type(x) in (int, float, bool, complex) for x in binding.numbers))
+        require(not binding.call.random or self._trace.seeds.count(binding.seed) == 1)
         inputs = tuple(self._value(x) if isinstance(x, Value) else self._real(x) for x in given)
         weights = (x for x, read in zip(inputs, binding.call.reads, strict=True) if read.split is None)
         parameter = next((x.register for x in weights if type(x) is Real), None)
@@ -175,18 +164,18 @@ class Notes:
         if nodes.accumulates(nodes.running()):  # which `Replay.deliver` does for itself
             return
         is_plain = not (operator.communicates or operator.resizes) and hasattr(operator.target, "tags")
-        _require(is_plain and not any(tag in operator.target.tags for tag in _DEPEND_ON_VALUES))  # type: ignore[attr-defined]
-        _require(
+        require(is_plain and not any(tag in operator.target.tags for tag in _DEPEND_ON_VALUES))  # type: ignore[attr-defined]
+        require(
             all(x is None or isinstance(x, Tensor) for x in (result if type(result) in (list, tuple) else [result]))
         )
         given = self._blanked(args), {key: self._blanked(item) for key, item in kwargs.items()}
         results: list[int | None] = []
         for x in tensors_in((result,)):
-            _require(known.like(x))
+            require(known.like(x))
             is_new = self._origin_of(x) is None
             results.append(self._register() if is_new else None)
             if is_new:
-                _require(self._saved_as(x) is None)
+                require(self._saved_as(x) is None)
                 self._is_in(self._count - 1, x)
                 self._whole_bytes += x.nbytes if self._last is None else 0
         (self._before if self._last is None else self._after).append(Whole(operator, *given, tuple(results)))
@@ -194,9 +183,9 @@ class Notes:
     @_or_give_up
     def computing(self, live: list[Buffer], spent: Collection[Buffer]) -> None:
         """The last node has run, and those stand-ins are what is left of the pass."""
-        _require(self._last is None and all(map(nodes.accumulates, [*self._nodes][self._nodes[nodes.running()] + 1 :])))
+        require(self._last is None and all(map(nodes.accumulates, [*self._nodes][self._nodes[nodes.running()] + 1 :])))
         aliases = {(x.node, place) for x in self._saved.values() for place, _ in x.aliases}
-        _require((self._saved.keys() | aliases).issuperset(self._sizes))
+        require((self._saved.keys() | aliases).issuperset(self._sizes))
         ledger = self._scope.ledger
         self._last, self._flops, self._peak = (
             self._nodes[nodes.running()],
@@ -204,26 +193,26 @@ class Notes:
             ledger.unsplit_peak,
         )
         self._standins = [(self._value(x.value), x in spent) for x in live if x.value is not None]
-        _require(len(dict(self._standins)) == len(live))
+        require(len(dict(self._standins)) == len(live))
         limit = ledger.allowance.limit(self._peak) * _OF_THE_BUDGET
-        _require(self._whole_bytes <= (self._peak * _OF_THE_STEP if self._scope.options.budget is None else limit))
+        require(self._whole_bytes <= (self._peak * _OF_THE_STEP if self._scope.options.budget is None else limit))
 
     @_or_give_up
     def computed(self, live: list[Buffer]) -> None:
         for buffer, (register, is_spent) in zip(live, self._standins, strict=True):
             if not is_spent:
-                _require(buffer.real is not None and self._origin_of(buffer.real) is None)
+                require(buffer.real is not None and self._origin_of(buffer.real) is None)
                 assert buffer.real is not None
                 self._is_in(register, buffer.real)
 
     @_or_give_up
     def read(self) -> None:
         """Something is being computed. Before the last node, that means that an operator needs whole gradients."""
-        _require(self._last is not None)
+        require(self._last is not None)
 
     @_or_give_up
     def gradient(self, x: Tensor | None) -> None:
-        _require(self._last is not None and nodes.running() in self._nodes)
+        require(self._last is not None and nodes.running() in self._nodes)
         if x is not None:
             source = self._real(x)
             is_dense = x.nbytes == storage.storage_of(x).nbytes() and (source.view is None or 0 not in x.stride())

@@ -14,7 +14,7 @@ from sys import getprofile, setprofile
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from wholebatch._errors import WholebatchError
 from wholebatch._exact.graph.calls import TILED
@@ -27,14 +27,15 @@ from wholebatch._exact.record import (
     extensions,
     extremes,
     finer,
-    images,
     losses,
     messages,
     recurrent,
     shortcuts,
+    splitting,
     starts,
     steps,
     tiles,
+    writes,
 )
 from wholebatch._exact.record.cursor import is_plain
 from wholebatch._exact.record.hooks import Hooks
@@ -42,12 +43,9 @@ from wholebatch._exact.record.recording import Recording
 from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.record.standins import Buffer, is_split, mark_of, marks_of, tensors_in
 from wholebatch._exact.record.steps.known import MISS
-from wholebatch._exact.record.streams import side_stream
 from wholebatch._exact.record.trace import constants, makes_a_node
-from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import Operator, known, operator_of
-from wholebatch._kernels.operands import PLAIN
-from wholebatch._torch import dispatch, internals, nodes, storage
+from wholebatch._torch import dispatch, internals, nodes
 
 _EXPANSIONS = (
     attention.EXPANSIONS
@@ -61,7 +59,6 @@ _EXPANSIONS = (
 _SHIFTED = "clone", "_to_copy", "_log_softmax"  # what is first done to `logits[:, :-1]`
 _is_tensor = partial(type.__instancecheck__, Tensor)
 _run_unseen = partial(dispatch.run, seen=False)
-_COUNT = torch.ops.aten.add_.Tensor
 
 
 def current() -> Recorder | None:
@@ -94,7 +91,6 @@ def _with_index(device: torch.device) -> torch.device:
 class Recorder(Recording):
     def __init__(self, scope: Scope, task: int) -> None:
         super().__init__(scope, task, Hooks(scope, _resume))
-        self._moving = False  # `Exact` is moving a batch to the model's device
 
     @dispatch.never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -130,17 +126,17 @@ class Recorder(Recording):
     @contextmanager
     def moving_a_batch(self) -> Iterator[None]:
         try:
-            self._moving = True
+            self.is_moving = True
             yield
         finally:
-            self._moving = False
+            self.is_moving = False
 
     def _may_begin_a_step(self, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         operator = operator_of(func)
         if operator is None or operator.name not in starts.NAMES or nodes.task() != self.task or dispatch.is_tracing():
             return False
         self._join_forward(tensors_in(args), kwargs)
-        return not self._moving and steps.may_begin(self)
+        return not self.is_moving and steps.may_begin(self)
 
     def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = self._as_last_time(func, args, kwargs)
@@ -195,9 +191,9 @@ class Recorder(Recording):
         if not (in_backward or (self.scope.ledger.is_open and self.scope.ledger.trains)):
             self._join_forward(tensors, kwargs)
         if operator.written or operator.communicates or operator.resizes:
-            self._before_writing(operator, args, kwargs, tensors, marks)
+            writes.before(self, operator, args, kwargs, tensors, marks)
         expand = draws.draw if operator.random and operator.rule else _EXPANSIONS.get(operator.name)
-        if marks or expand or operator.communicates or in_backward or self._moving or operator.name in starts.NAMES:
+        if marks or expand or operator.communicates or in_backward or self.is_moving or operator.name in starts.NAMES:
             arguments = dict(zip(operator.arguments, args, strict=False), **kwargs)
             if (device := kwargs.get("device")) is not None and device.index is None and device.type != "cpu":
                 arguments["device"] = dispatch.under(None, _with_index, device)
@@ -233,7 +229,7 @@ class Recorder(Recording):
                 summed = starts.summed(arguments["self"])
                 self.scope.note_sum(summed) if summed else None
             is_fed = any(map(is_split, marks))
-            start = None if is_fed else self._start(operator, arguments, in_backward)
+            start = None if is_fed else splitting.start_at(self, operator, arguments, in_backward)
             if is_fed and (result := self.defer(operator, arguments)) is not NotImplemented:
                 if (
                     (place := self.pending.cursor.place) is before.next
@@ -262,7 +258,7 @@ class Recorder(Recording):
         values = [mark.value for mark in marks if type(mark) is Buffer]
         scope.trace.note_operator(operator, [*kwargs, *constants(given)], values)
         # What `_foreach_add_` writes gets a node without being a result, so its `retain_grad` would go unnoticed.
-        if operator.communicates or (operator.written and operator.takes_lists and "_foreach_" in operator.name):
+        if operator.communicates or (operator.written and operator.is_multi_tensor):
             scope.trace.forget()
         elif operator.is_view and not values:
             scope.trace.note_whole(tensors)
@@ -285,32 +281,10 @@ class Recorder(Recording):
 
     def _join_forward(self, tensors: list[Tensor], kwargs: dict[str, Any]) -> None:
         ledger = self.scope.ledger
-        if not ledger.is_open and self.is_open() and (self._moving or self.scope.is_in_forward()):
+        if not ledger.is_open and self.is_open() and (self.is_moving or self.scope.is_in_forward()):
             self.open_step(kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu")))
         if ledger.is_open and not ledger.trains and torch.is_grad_enabled():
             ledger.trains = any(tensor.requires_grad for tensor in tensors)
-
-    def _before_writing(
-        self, operator: Operator, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], marks: list[Any]
-    ) -> None:
-        if operator.target is _COUNT and Buffer not in map(type, marks) and not args[0].dim():
-            batchnorm.note_count(self, args[0])
-        if len(marks) < len(tensors) and self.pending.used:
-            named = [x for key, x in zip(operator.arguments, args, strict=False) if key in operator.written]
-            written = tensors if operator.communicates else tensors_in((*named, *kwargs.values()))
-            if written := [x for x in written if x.layout is torch.strided and mark_of(x) is None]:
-                self.pending.again(Recorder._protect_snapshots, self, written, operator.name == "record_stream")
-        if operator.resizes:
-            storage.stop_sharing([x for x in tensors if type(mark_of(x)) is not Buffer])
-
-    def _protect_snapshots(self, written: list[Tensor], is_for_a_stream: bool) -> None:
-        """A snapshot may be borrowed, or on an accelerator shared across streams."""
-        self.pending.before_writing(written)
-        crossing = written if is_for_a_stream else [x for x in written if side_stream(x.device) is not None]
-        if shared := [tensor for tensor in crossing if type(tensor) in PLAIN and storage.is_lazy_copy(tensor)]:
-            self.pending.streams.distrust(shared[0].device)  # the allocator ignores `record_stream` on shared memory
-            storage.stop_sharing(shared)  # CUDA copies on the default stream, unordered with this write
-            torch.cuda.synchronize(shared[0].device)
 
     def _higher_order(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """`torch.cond` and its kin take functions, which may reach anything that Python holds."""
@@ -355,39 +329,3 @@ class Recorder(Recording):
             self.scope.renumber(node)
             if found.nested or nodes.priority(node) > self.scope.floor:
                 found.visit(node, self.scope, self.hooks)
-
-    def _start(self, operator: Operator, arguments: dict[str, Any], in_backward: bool) -> Start | None:
-        scope = self.scope
-        if operator.name == "_to_copy" and not (in_backward or scope.unsplit):
-            x = arguments["self"]
-            if self._is_a_large_image(x, arguments.get("dtype") or x.dtype):
-                return images.at_image("self", x.shape, scope) or images.by_tiles("self", x)
-            if self._moving and x.dim():
-                scope.note_batch(len(x))
-                return Start(("self", None), len(x))
-        if (key := starts.LAYERS.get(operator.name)) is not None:
-            if (
-                self.pending.deferring
-                and not in_backward
-                and starts.is_a_table(arguments.get("mat2"), arguments[key], scope)
-            ):
-                return None
-            return self.start_at_layer(key, arguments[key])
-        start = operator.rule and scope.grain == TILED and images.at_growth(operator, arguments, scope, in_backward)
-        start = start or (operator.rule and starts.at_growth(operator, arguments, scope, in_backward))
-        if not start or not self.is_open() or not starts.is_allowed(arguments.get("device") or torch.device("cpu")):
-            return None
-        return start if self.is_the_models() else None
-
-    def _is_a_large_image(self, x: Tensor, dtype: torch.dtype) -> bool:
-        """Moving the model's input to its device, or casting it, would make all of it again."""
-        scope = self.scope
-        if type(x) is nn.Parameter or x.dim() < 3 or not scope.ledger.is_open or scope.options.budget is None:
-            return False
-        if x.layout is not torch.strided or x.is_nested or not (self.is_open() and starts.is_allowed(x.device)):
-            return False
-        if scope.ledger.is_tiled:
-            return not scope.is_minor(16 * x.nbytes) and (self._moving or scope.is_in_forward())
-        first = not scope.ledger.samples and not (self.pending.deferring and not self._moving)
-        layer = first and (self._moving or scope.is_in_forward()) and images.first_convolution(scope.members(), x)
-        return bool(layer) and self.consider_tiles(x, layer or None, dtype)

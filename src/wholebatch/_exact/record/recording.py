@@ -48,6 +48,7 @@ class Recording(dispatch.Mode):
         self.seen: list[weakref.ref[Tensor]] = []  # real results
         self.pending = Pending(scope, partial(_leaving, hooks, self.seen))
         self.is_open: Callable[[], Any] = lambda: True
+        self.is_moving = False  # `Exact` is moving a batch to the model's device
         self.whole_in: Any = None  # an autograd node that runs compiled code
         self.counted: Any = None  # the stock layer that has just raised its counter, for an update that is to be made
         self.draw: Any = None  # stands for the random operator that is being recorded: see `draws`

@@ -34,6 +34,7 @@ class Operator:
     resizes: bool = False
     composite: bool = False  # on some device
     takes_lists: bool = True  # of tensors
+    is_multi_tensor: bool = False  # as `_foreach_add_` is
     heavy: bool = False  # its arithmetic or its workspace is worth counting when it runs whole
     has_flags: bool = False  # switches such as TF32 and determinism may choose its kernel
 
@@ -112,6 +113,7 @@ def _describe(function: Any) -> Operator:
         resizes=schema.has_out or name in ("resize", "resize_as", "set"),
         composite=dispatch.is_composite(function, None),
         takes_lists=schema.takes_lists,
+        is_multi_tensor=name.startswith("_foreach_"),
         heavy=costs.is_heavy(name),
         has_flags=not cheap,
     )

@@ -10,6 +10,8 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
+from wholebatch._exact.lower.lowering import lowered
+from wholebatch._exact.lower.program import Program
 from wholebatch._exact.plan.allowance import OverBudget
 from wholebatch._exact.plan.budget import Options
 from wholebatch._exact.run.ledger import Ledger
@@ -18,8 +20,9 @@ from wholebatch._exact.run.reservation import Overrun
 from wholebatch._exact.run.room import Moment
 from wholebatch._exact.run.runner import Runner
 from wholebatch._exact.run.summary import Computation
-from wholebatch._exact.run.values import Binding, Value, made_by
+from wholebatch._exact.run.values import Binding, Value, ancestors, made_by
 from wholebatch._exact.run.work import Work
+from wholebatch._kernels import backends, trust
 
 _parameter = attrgetter("parameter")
 _MOST_OVERRUNS = 4  # in one computation. After that, it is not the plan that takes the memory
@@ -37,6 +40,22 @@ def compute(
         return [joined[value] if value.layout.batch else _whole(value) for value in wanted]
 
 
+def stages(
+    due: list[Binding], wanted: Sequence[Value], planner: Planner, options: Options, ledger: Ledger
+) -> tuple[Work, Program]:
+    """From recorded calls to the program that `Runner` turns into Python and runs. Each stage remembers its results."""
+    while True:
+        kernels = backends.state()
+        calls = ancestors(wanted, due)  # those that must run, in the order of the model's Python
+        work = Work(calls, wanted, options, ledger)  # their graph
+        with trust.side_by_side():  # new kernels are compiled meanwhile, and checked at the end
+            work, plan = planner.plan(work, due, wanted)  # row kernels, sweeps, micro-batches, and what is saved
+            program = lowered(work.graph, plan, ledger.real.allowance_left(), kernels)  # the lines of each sweep
+        has_its_kernels = backends.state() == kernels or trust.is_capturing(ledger.device)
+        if has_its_kernels and planner.reserves(work, program):
+            return work, program
+
+
 def _compute(
     due: list[Binding], wanted: Sequence[Value], options: Options, ledger: Ledger, moment: Moment
 ) -> dict[Value, Tensor]:
@@ -46,7 +65,7 @@ def _compute(
         work, runner, peak = None, None, 0
         try:
             planner = Planner(options, ledger, moment, gaps)
-            work, program = planner.program(due, [value for value in wanted if value not in joined])
+            work, program = stages(due, [value for value in wanted if value not in joined], planner, options, ledger)
             peak = ledger.real.total() + ledger.stored_bytes - work.held + program.plan.peak
             if moment.hears is not None:
                 moment.hears(work, program)

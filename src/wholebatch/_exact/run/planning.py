@@ -1,4 +1,4 @@
-"""Finds the program for what is to be computed now, in the room that the budget leaves.
+"""Finds the plan for what is to be computed now, in the room that the budget leaves.
 
 Most calls in a step are small, or fit easily, and are planned alone. Otherwise the planner is shown the whole step:
 what is stored and how it could be made again, and a forecast of the backward pass.
@@ -9,11 +9,10 @@ from __future__ import annotations
 import math
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from wholebatch._exact.graph.nodes import Graph
-from wholebatch._exact.lower.lowering import lowered
 from wholebatch._exact.lower.program import Program
 from wholebatch._exact.lower.rows.graph import fused, fused_with
 from wholebatch._exact.plan import budgeted, streaming
@@ -28,7 +27,7 @@ from wholebatch._exact.run.reservation import LEAST, Asked
 from wholebatch._exact.run.room import Moment
 from wholebatch._exact.run.values import Binding, Value, ancestors
 from wholebatch._exact.run.work import Work
-from wholebatch._kernels import backends, trust
+from wholebatch._kernels import backends
 
 _SMALL = 1 / 8  # of the budget. Stored values make way for so little without a new plan
 _UNFORESEEN = 1 / 16  # of the budget, left free for the rest of a forward that has stopped to read a value
@@ -47,39 +46,47 @@ class Planner:
         self._key: tuple[Graph, int] | None = None  # by which they are remembered
         self._capacity = math.inf  # of the spill
         self._is_tightest = False  # the least plan has been tried
+        self._has_emptied = False  # the allocator's cache
         self._excused = False  # the plan is over the budget, and may be
         self._continues = ledger.trains and not moment.ends_backward
         self._refusals = Refusals(options, ledger, moment)
 
-    def program(self, due: list[Binding], wanted: Sequence[Value]) -> tuple[Work, Program]:
+    def plan(self, local: Work, due: list[Binding], wanted: Sequence[Value]) -> tuple[Work, Plan]:
+        """With the work that it is for, which may be more of the step than the `local` work that is wanted now."""
         ledger = self._ledger
         if self._options.budget is None:
             ledger.drop_head_start()
-        local = Work(ancestors(wanted, due), wanted, self._options, ledger)
-        if self._options.budget is None:
-            return self._compiled(lambda: (local, self._streaming(local)))
-        limit, emptied = self._allowance.limit(room.whole_step(ledger, self._moment.in_forward)), False
-        self._key = local.graph, limit
-        self._gaps = max(self._gaps, ledger.gaps.get(self._key) or 0)
-        while True:
-            try:
-                work, program = self._compiled(lambda: self._within_the_spill(local, due, wanted))
-            except OverBudget as error:
-                if emptied or isinstance(error, NoRoomToSpill) or not self._gaps:
-                    raise
-                ledger.reservation.start_afresh()
-                self._gaps, self._is_tightest, emptied = 0, False, True
-                continue
-            running = ledger.head_start is not None and ledger.head_start.is_running(work, program)
-            if not running and ledger.head_start is not None:
-                ledger.head_start.drop()
-            if work.has_lost_any():  # a head start had used it up, and was dropped here or to make room
-                return self.program(due, wanted)
-            if running or self._is_secured(work, program, limit):
-                if self._gaps:
-                    ledger.gaps[self._key] = self._gaps
-                return work, program
-            self._gaps = self._more_gaps(limit)
+            if shortage := self._shortage(plan := streaming.plan(_fused(local.graph), self._limits(0))):
+                raise shortage
+            return local, plan
+        key = local.graph, self._allowance.limit(room.whole_step(ledger, self._moment.in_forward))
+        if key != self._key:
+            self._key, self._gaps, self._has_emptied = key, max(self._gaps, ledger.gaps.get(key) or 0), False
+        try:
+            return self._within_the_spill(local, due, wanted)
+        except OverBudget as error:
+            if self._has_emptied or isinstance(error, NoRoomToSpill) or not self._gaps:
+                raise
+        ledger.reservation.start_afresh()
+        self._gaps, self._is_tightest, self._has_emptied = 0, False, True
+        return self._within_the_spill(local, due, wanted)
+
+    def reserves(self, work: Work, program: Program) -> bool:
+        """Sets the program's memory aside. If it cannot, the next plan will leave more to the allocator."""
+        ledger, start = self._ledger, self._ledger.head_start
+        if self._key is None:
+            return True
+        running = start is not None and start.is_running(work, program)
+        if not running and start is not None:
+            start.drop()
+        if work.has_lost_any():  # a head start had used it up, and was dropped here or to make room
+            return False
+        if not (running or self._is_secured(work, program, self._key[1])):
+            self._gaps = self._more_gaps(self._key[1])
+            return False
+        if self._gaps:
+            ledger.gaps[self._key] = self._gaps
+        return True
 
     def _more_gaps(self, limit: int) -> int:
         more = max(int(_GAPS * limit), self._gaps // 3)
@@ -112,21 +119,6 @@ class Planner:
         if first is not None and shortage is not None:
             raise first
         return work, plan
-
-    def _streaming(self, work: Work) -> Plan:
-        if shortage := self._shortage(plan := streaming.plan(_fused(work.graph), self._limits(0))):
-            raise shortage
-        return plan
-
-    def _compiled(self, planned: Callable[[], tuple[Work, Plan]]) -> tuple[Work, Program]:
-        """If one of its new kernels gives way, it is planned again without that."""
-        while True:
-            state = backends.state()
-            with trust.side_by_side():
-                work, plan = planned()
-                program = lowered(work.graph, plan, self._ledger.real.allowance_left(), state)
-            if backends.state() == state or trust.is_capturing(self._ledger.device):
-                return work, program
 
     def _is_secured(self, work: Work, program: Program, limit: int) -> bool:
         """Whether the budget will hold for the memory that the allocator reserves."""

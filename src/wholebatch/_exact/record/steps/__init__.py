@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wholebatch._exact.record import extensions
 from wholebatch._exact.record.recording import Recording
 from wholebatch._exact.record.standins import tensors_in
 from wholebatch._exact.record.steps import progress
@@ -30,6 +31,8 @@ def may_begin(recorder: Recording) -> bool:
     """Whether nothing of the step has been deferred yet, and no other has stored anything."""
     pending, scope, ledger = recorder.pending, recorder.scope, recorder.scope.ledger
     if pending.updates or scope.unsplit or scope.trace.calls or scope.is_in_a_checkpoint or pending.backward():
+        return False
+    if extensions.state.calls:  # which would be handed stand-ins
         return False
     is_alone = not (ledger.stored or ledger.head_start or ledger.replay() or scope.crosses_streams)
     return ledger.is_open and is_alone and bool(recorder.is_open()) and not internals.is_transforming()

@@ -6,9 +6,9 @@ processor's cache. With its constants written out, a convolution's is:
     def operator(step, args, kwargs):
         if len(args) != 9 or kwargs: return MISS
         a0, a1, a2, a3, ... = args
-        if a0 is not step.tensors[-1]() or a2 is not None or a3 != [1, 1] or ...: return MISS
+        if a0 is None or a0 is not step.tensors[-1]() or a2 is not None or a3 != [1, 1] or ...: return MISS
         if not guard(a1) or getattr(storage_of(a1), MARK, None) is not None or flags() != (...): return MISS
-        step.given.append(Given(Call(...), (None, step.snapshot(a1, False)), (), 0, 0))
+        step.given.append(Given(Call(...), [None, step.snapshot(a1, False)], (), 0, 0))
         x2 = step.stand_in({"size": (256, 64, 56, 56), ...}, cuda, 102760448)
         return x2
 """
