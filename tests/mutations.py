@@ -110,7 +110,7 @@ MUTATIONS = {
         "seed",
         "exact/test_attention.py::test_a_micro_batch_that_starts_at_its_place_draws_what_stock_does",
     ),
-    "which stand-in a known step's operator is given": (
+    "which lazy tensor a known step's operator is given": (
         "_exact/record/steps/operators.py",
         " or {name} is not step.tensors[{back}]()",
         "",

@@ -1,4 +1,4 @@
-"""What surrounds a block, or an operator in it: guards, flags, aliases and hooks. None may show that it was put off."""
+"""What surrounds a block, or an operator in it: guards, flags, aliases and hooks. None may show the deferral."""
 
 import contextlib
 import copy

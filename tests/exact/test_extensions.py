@@ -1,4 +1,4 @@
-"""Compiled code that reads tensors' memory, which a stand-in does not have."""
+"""Compiled code that reads tensors' memory, which a lazy tensor does not have."""
 
 import cProfile
 import ctypes

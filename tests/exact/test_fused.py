@@ -1,4 +1,4 @@
-"""Sweeps whose light operators are Triton kernels, against the oracle: on a GPU, or else in Triton's interpreter."""
+"""Sweeps whose pointwise operators are Triton kernels, against the oracle: on a GPU, or in Triton's interpreter."""
 
 import copy
 from collections import Counter

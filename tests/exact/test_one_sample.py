@@ -243,7 +243,7 @@ def test_a_random_program_on_one_sample(device, seeds, monkeypatch, tmp_path):
         try:
             with squeezed(seed), microbatches(or_whole=True) as ran:
                 agree(functools.partial(FORMS[seed % 3], **settings), model, loop, 1e-7, split=None)
-            assert ran, "nothing was put off"
+            assert ran, "nothing was deferred"
         except Exception as error:
             raise AssertionError(f"seed {seed}: {model.lines}") from error
 

@@ -20,17 +20,17 @@ class Log(dispatch.Mode):
         return func(*args, **kwargs or {})
 
 
-def test_a_hollow_tensor_has_views_and_no_address_and_can_be_given_data():
+def test_a_memory_tensor_has_views_and_no_address_and_can_be_given_data():
     cpu = torch.device("cpu")
-    x, hollow = storage.hollow(storage.description((2, 3), (3, 1), torch.float32, cpu), cpu, 24, "the message")
+    x, memory = storage.without_storage(storage.description((2, 3), (3, 1), torch.float32, cpu), cpu, 24, "the message")
     row = x[1]
-    assert storage.storage_of(row) is hollow
-    assert storage.tensors_on(hollow) == 2
+    assert storage.storage_of(row) is memory
+    assert storage.tensors_on(memory) == 2
     with pytest.raises(RuntimeError) as raised:
         row.data_ptr()
-    assert storage.is_hollow_error(raised.value, "the message")
+    assert storage.is_missing_storage(raised.value, "the message")
     storage.assign_data(row, torch.ones(3))
-    assert (row.sum(), storage.tensors_on(hollow)) == (3, 1)
+    assert (row.sum(), storage.tensors_on(memory)) == (3, 1)
 
 
 def test_a_tensor_that_only_autograd_holds_is_told_from_one_that_python_does():

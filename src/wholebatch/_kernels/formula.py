@@ -1,4 +1,4 @@
-"""A run of light operators, as data: what one fused kernel computes in one pass over its activations.
+"""A run of pointwise operators, as data: what one fused kernel computes in one pass over its activations.
 
 `relu(batch_norm(x) + skip)` in bfloat16 is these terms, of which the last is stored:
 

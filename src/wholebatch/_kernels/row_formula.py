@@ -1,4 +1,4 @@
-"""Light operators that treat each row alone, as data. A row is a token's features, or one head's, or its logits.
+"""Pointwise operators that treat each row alone, as data. A row is a token's features, or one head's, or its logits.
 
 Unlike a `Formula`, it may sum along a row, take slices of one and read tensors of any strides. RMSNorm in bfloat16 is
 

@@ -52,7 +52,7 @@ _older: dict[Flags, list[Any]] = {}  # what they were, beside each state of the 
 
 
 def read(everything: bool = True) -> Flags:
-    """A light operator depends on the default dtype alone."""
+    """A pointwise operator depends on the default dtype alone."""
     if not everything:
         return (torch.get_default_dtype(),)
     flags = tuple([get() for get in _GETTERS])

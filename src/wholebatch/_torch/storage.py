@@ -33,7 +33,7 @@ def description(
     return {"size": shape, "stride": strides, "dtype": dtype, "storage_offset": offset, "cuda": device.type == "cuda"}
 
 
-def hollow(described: Any, device: torch.device, nbytes: int, message: str | None) -> tuple[Tensor, Any]:
+def without_storage(described: Any, device: torch.device, nbytes: int, message: str | None) -> tuple[Tensor, Any]:
     """An ordinary tensor, and its storage, which has no memory. Code that asks for its address raises `message`.
 
     With None, it is only kernels that do.
@@ -78,7 +78,7 @@ def restrider_on(device: torch.device) -> Callable[[Tensor, tuple[int, ...], tup
     return reinterpreted if allocator.is_caching(device) else restrided
 
 
-def is_hollow_error(error: RuntimeError, message: str) -> bool:
+def is_missing_storage(error: RuntimeError, message: str) -> bool:
     return any(words in str(error) for words in (message, "data is not allocated yet", "Cannot access data pointer"))
 
 

@@ -118,7 +118,7 @@ class Layout:
     batch: int  # 0 if it is not split
     outer: int
     numel: int
-    described: Mapping[str, Any]  # the view, as `storage.hollow` takes it
+    described: Mapping[str, Any]  # the view, as `storage.without_storage` takes it
 
     def with_batch(self, batch: int) -> Layout:
         return _layout(self.view, self.device, self.nbytes, batch, self.outer)

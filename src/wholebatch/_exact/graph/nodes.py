@@ -1,4 +1,4 @@
-"""The work that a step has put off, as a graph. Nodes and values are numbered in the order of the program."""
+"""The work that a step has deferred, as a graph. Nodes and values are numbered in the order of the program."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Node(NamedTuple):
     cost: Cost = Cost()
     overwrites: int | None = None  # the input whose memory its first output takes, if nothing else needs that
     role: str = ""  # what its backward is like
-    learns: int = 0  # bytes of its weights that need a gradient
+    weight_gradient_bytes: int = 0
     mirrors: int | None = None  # in a forecast, the node whose backward it is
     call: Call | None = None
     reads: tuple[int | None, ...] = ()  # the value for each of the call's reads. None for a real tensor

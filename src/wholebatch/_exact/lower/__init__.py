@@ -1,1 +1,1 @@
-"""Turns each sweep of a plan into straight-line code, once, and fuses its light operators."""
+"""Turns each sweep of a plan into straight-line code, once, and fuses its pointwise operators."""

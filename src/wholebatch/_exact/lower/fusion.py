@@ -1,4 +1,4 @@
-"""Finds the runs of light operators in a sweep, and has one kernel made for each.
+"""Finds the runs of pointwise operators in a sweep, and has one kernel made for each.
 
 Between two convolutions, ResNet normalises, adds and clamps, and its backward masks, adds and sums. Each of those alone
 is a pass over memory and a launch. Together they are one pass, and what lies between them is never written.
@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from wholebatch._exact.graph.calls import Call
 from wholebatch._exact.graph.layout import Region, Sizes
 from wholebatch._exact.graph.nodes import Graph, Node
-from wholebatch._exact.lower.light import ABSENT, REORDERED, Input, Light, light_of
 from wholebatch._exact.lower.operands import call_of, is_part, whole
+from wholebatch._exact.lower.pointwise import ABSENT, REORDERED, Input, Pointwise, pointwise_of
 from wholebatch._exact.lower.program import Number, Whole
 from wholebatch._exact.plan.plans import Sweep
 from wholebatch._kernels import fusers
@@ -39,14 +39,14 @@ class Group(NamedTuple):
 class Fuser:
     def __init__(self, graph: Graph) -> None:
         self._nodes = graph.nodes
-        self._lights: dict[Call | None, Light | None] = {None: None}
+        self._forms: dict[Call | None, Pointwise | None] = {None: None}
 
-    def _light(self, index: int) -> Any:
+    def _pointwise(self, index: int) -> Any:
         call = self._nodes[index].call
-        if call is not None and call not in self._lights:
-            light, backend = light_of(call), fusers.on(call.made[0].layout.device)
-            self._lights[call] = light if light and backend and light.name in backend.names else None
-        return self._lights[call]
+        if call is not None and call not in self._forms:
+            form, backend = pointwise_of(call), fusers.on(call.made[0].layout.device)
+            self._forms[call] = form if form and backend and form.name in backend.names else None
+        return self._forms[call]
 
     def fuse(self, sweep: Sweep, copied: Collection[int], regions: Regions) -> Iterator[int | Group]:
         """The sweep's nodes, with groups in place of some. Loading a `copied` value takes room, so none is early."""
@@ -54,12 +54,12 @@ class Fuser:
         self._regions = functools.cache(regions)
         seen: set[int] = set()
         for index in (index for index in sweep.nodes if any(self._regions(index))):  # no tile may want its result
-            inputs, light = self._nodes[index].inputs, self._light(index)
-            if light is None or len(run) == _LONGEST or any(x in copied and x not in seen for x in inputs):
+            inputs, form = self._nodes[index].inputs, self._pointwise(index)
+            if form is None or len(run) == _LONGEST or any(x in copied and x not in seen for x in inputs):
                 yield from self._groups(run, sweep)
                 run = []
             seen.update(inputs)
-            if light is None:
+            if form is None:
                 yield index
             else:
                 run.append(index)
@@ -69,12 +69,12 @@ class Fuser:
         """Nodes go together if they share an activation. No open group depends on another, so any order will do."""
         groups: list[list[int]] = []
         for index in run:
-            node, light = self._nodes[index], self._light(index)
-            shared = {node.reads[read] for kind, read in light.inputs if kind in (ACTIVATION, REORDERED)} - {None}
-            viewed = {node.reads[read] for kind, read in light.inputs if kind == GATE}
+            node, form = self._nodes[index], self._pointwise(index)
+            shared = {node.reads[read] for kind, read in form.inputs if kind in (ACTIVATION, REORDERED)} - {None}
+            viewed = {node.reads[read] for kind, read in form.inputs if kind == GATE}
             linked = [group for group in groups if any(shared & _touched(self._nodes[i]) for i in group)]
-            neighbours = [self._light(i) for group in linked for i in group]
-            differs = any(x[1:3] != light[1:3] or x.planar not in (None, light.planar) for x in neighbours)
+            neighbours = [self._pointwise(i) for group in linked for i in group]
+            differs = any(x[1:3] != form[1:3] or x.planar not in (None, form.planar) for x in neighbours)
             differs = differs or any(self._regions(i) != self._regions(index) for group in linked for i in group)
             if differs or any(viewed.intersection(self._nodes[i].outputs) for group in groups for i in group):
                 yield from (item for group in groups for item in self._longest(group, sweep))
@@ -96,19 +96,19 @@ class Fuser:
         needed = (
             {x for i in sweep.nodes if i not in indices for x in self._nodes[i].inputs} | sweep.stores | sweep.spills
         )
-        draft, lights = _Draft(), [self._light(index) for index in indices]
-        if not all(draft.add(index, self._nodes[index], light) for index, light in zip(indices, lights, strict=True)):
+        draft, forms = _Draft(), [self._pointwise(index) for index in indices]
+        if not all(draft.add(index, self._nodes[index], form) for index, form in zip(indices, forms, strict=True)):
             return None
         stored = tuple(index for index in draft.results if self._nodes[index].made[0] in needed)
-        orders = {light.planar for light in lights} - {None} | {self._light(index).made_planar for index in stored}
+        orders = {form.planar for form in forms} - {None} | {self._pointwise(index).made_planar for index in stored}
         backend, whole_shape = (
             fusers.on(device := call_of(self._nodes[indices[0]]).made[0].layout.device),
-            lights[0].shape,
+            forms[0].shape,
         )
         if backend is None or len(orders) != 1 or not (stored or draft.sums):
             return None
         formula = Formula(tuple(draft.terms), tuple(map(draft.results.__getitem__, stored)), tuple(draft.sums))
-        axis, shape = lights[0].axis, list(whole_shape)
+        axis, shape = forms[0].axis, list(whole_shape)
         shape[axis] = max(shape[axis] * (x.stop - x.start) // x.batch for x in self._regions(indices[0]) if x)
         if (compiled := backend.prepare(formula, tuple(shape), bool(orders.pop()), device, axis)) is None:
             return None
@@ -130,18 +130,18 @@ class _Draft:
         self.constants: list[Whole | Number | float] = []
         self._known: dict[int | None, int] = {}  # the term of each activation, by its slot
 
-    def add(self, index: int, node: Node, light: Light) -> bool:
+    def add(self, index: int, node: Node, form: Pointwise) -> bool:
         """False if it would have to read an activation in the other layout."""
-        if any(kind == REORDERED and node.reads[read] not in self._known for kind, read in light.inputs):
+        if any(kind == REORDERED and node.reads[read] not in self._known for kind, read in form.inputs):
             return False
-        inputs = tuple(self._input(index, node, given) for given in light.inputs)
-        if light.name in SUMS:
-            self.sums.append(Term(light.name, inputs))
+        inputs = tuple(self._input(index, node, given) for given in form.inputs)
+        if form.name in SUMS:
+            self.sums.append(Term(form.name, inputs))
             return True
         self.results[index] = len(self.terms)
         if node.made[0] is not None:
             self._known[node.made[0]] = len(self.terms)
-        self.terms.append(Term(light.name, inputs, call_of(node).made[0].layout.view.dtype))
+        self.terms.append(Term(form.name, inputs, call_of(node).made[0].layout.view.dtype))
         return True
 
     def _input(self, index: int, node: Node, given: Input) -> int | None:

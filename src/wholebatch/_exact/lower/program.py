@@ -123,7 +123,7 @@ class Total(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """A run of light operators, as one kernel."""
+    """A run of pointwise operators, as one kernel."""
 
     compiled: Any  # see `_kernels.formula` and `_kernels.row_formula`
     constants: tuple[Whole | Number | float, ...]

@@ -27,7 +27,7 @@ _KNOWN = 1.03  # the same once all the step has been recorded and, on a GPU, pla
 _CACHED = 1.2  # what CUDA's allocator reserves for an unsplit step, over what that holds. ResNet-50's is 1.15
 _STEADY = 0.01  # of the budget, left unplanned so that a plan still serves when a step has a few more boxes
 _AFTER_RUNNING_OUT = 0.7
-_MOST_LESSONS = 64
+_MOST_LAST_STEPS = 64
 DRAWN_WHOLE = 1 / 8  # of the budget, for random numbers
 
 
@@ -55,7 +55,7 @@ def in_the_drivers_pool(limit: int) -> OverBudget:
     )
 
 
-class Lesson(NamedTuple):
+class LastStep(NamedTuple):
     """From the last step that began alike."""
 
     unsplit: int = 0
@@ -67,7 +67,7 @@ class Allowance:
         self.budget: Budget | None = None
         self._on_cpu, self._free, self._ceiling = True, 0, math.inf
         self._device, self._gradients = torch.device("cpu"), 0
-        self._lessons: dict[Hashable, Lesson] = {}
+        self._last_steps: dict[Hashable, LastStep] = {}
         self._largest: dict[Budget | None, int] = {}  # the most that a training step has been allowed
         self.begin(self._device, 0)
 
@@ -75,7 +75,7 @@ class Allowance:
         self._device, self._gradients, self._on_cpu = device, gradients, device.type == "cpu"
         self._measured, self._has_a_pool = False, allocator.is_the_drivers(device)
         self.opening: Hashable = None
-        self.lesson = Lesson()
+        self.last_step = LastStep()
         self.crowded = False  # stored values have gone to make room for whole ones
         self.owed: tuple[int, str] = 0, ""  # the most that was taken before the budget was known, and for what
 
@@ -85,14 +85,14 @@ class Allowance:
 
     def recall(self, opening: Hashable) -> None:
         if self.opening is None:
-            self.opening, self.lesson = opening, self._lessons.get(opening, Lesson())
+            self.opening, self.last_step = opening, self._last_steps.get(opening, LastStep())
 
     def learn(self, unsplit: int, real: int, *, trained: bool) -> None:
-        reserve = max(self.lesson.reserve, real * 9 // 8 if self.crowded else 0)
-        self._lessons.pop(self.opening, None)
-        self._lessons[self.opening] = Lesson(unsplit, reserve)
-        if len(self._lessons) > _MOST_LESSONS:
-            del self._lessons[next(iter(self._lessons))]
+        reserve = max(self.last_step.reserve, real * 9 // 8 if self.crowded else 0)
+        self._last_steps.pop(self.opening, None)
+        self._last_steps[self.opening] = LastStep(unsplit, reserve)
+        if len(self._last_steps) > _MOST_LAST_STEPS:
+            del self._last_steps[next(iter(self._last_steps))]
         if trained and self.budget is not None and self.budget.share:
             self._largest[self.budget] = max(self._largest.get(self.budget, 0), self.limit(unsplit))
 
@@ -153,7 +153,7 @@ class Allowance:
     def ran_out(self, peak: int) -> None:
         self._ceiling = min(self._ceiling, self._free, peak) * _AFTER_RUNNING_OUT
 
-    def excuses(self, least: int, *, trains: bool) -> bool:
+    def may_exceed(self, least: int, *, trains: bool) -> bool:
         """A share is chosen for the training step. Validation, or an epoch's short last batch, must not end the run."""
         return bool(self.budget and self.budget.share and (not trains or least <= self.customary))
 

@@ -13,9 +13,9 @@ from wholebatch._exact.graph.nodes import Graph
 from wholebatch._exact.plan import overlap
 from wholebatch._exact.plan.cuts import cuts_of
 from wholebatch._exact.plan.eviction import Evictor, Schedule, Style
-from wholebatch._exact.plan.fleeting import fleeting_in
 from wholebatch._exact.plan.footprint import Cut
 from wholebatch._exact.plan.plans import Limits, Plan, Shortfall, most_spilled
+from wholebatch._exact.plan.recomputed import cheaper_to_recompute_in
 from wholebatch._exact.plan.stages import Draft
 from wholebatch._exact.plan.tied import tied_in
 from wholebatch._exact.plan.timeline import Timeline
@@ -49,7 +49,7 @@ def likeness(graph: Graph, room: int) -> Hashable:
 def plan(graph: Graph, real: int, limits: Limits, way: Way | None = None) -> Plan | Shortfall:
     """Only the first `real` nodes are to run. The rest are forecast. If that `way` fits, no other is tried."""
     if way is not None:
-        cuts = cuts_of(graph, fleeting_in(graph, tied_in(graph), limits.fused)) if way.cuts else ()
+        cuts = cuts_of(graph, cheaper_to_recompute_in(graph, tied_in(graph), limits.fused)) if way.cuts else ()
         if (fitted := _fitted(Timeline(graph, real, limits, cuts), limits.room, way.style)) is not None:
             return fitted.widened(limits.room).plan(limits.room)
     timeline = Timeline(graph, real, limits)
@@ -60,7 +60,7 @@ def plan(graph: Graph, real: int, limits: Limits, way: Way | None = None) -> Pla
     is_one = graph.is_tiled or any(node.batch == 1 for node in graph.nodes)
     is_poor = best is None or (timeline.coarse and best.work > 1.01 * sum(timeline.seconds))
     if (is_poor or is_one) and timeline.has_long_sweeps:
-        timelines.append(Timeline(graph, real, limits, cuts_of(graph, timeline.stages.fleeting)))
+        timelines.append(Timeline(graph, real, limits, cuts_of(graph, timeline.stages.cheaper_to_recompute)))
         found = [_search(timelines[-1], limits.room, spills=False), best]
         best = min(filter(None, found), key=lambda candidate: candidate.seconds, default=None)
     if limits.spill and (

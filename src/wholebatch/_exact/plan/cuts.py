@@ -11,14 +11,14 @@ from itertools import accumulate
 
 from wholebatch._exact.graph.calls import JOIN
 from wholebatch._exact.graph.nodes import Graph
-from wholebatch._exact.plan.fleeting import Fleeting
+from wholebatch._exact.plan.recomputed import CheaperToRecompute
 
 _MOST = 96  # cuts: several for each block of a deep network. Planning takes time in proportion
 _MOST_IN_FORWARD = 16
 _SHORTEST = 3  # nodes between two, on average
 
 
-def cuts_of(graph: Graph, fleeting: Fleeting) -> frozenset[int]:
+def cuts_of(graph: Graph, cheaper_to_recompute: CheaperToRecompute) -> frozenset[int]:
     """The nodes that are to begin a sweep."""
     passes: tuple[list[int], list[int]] = [], []
     for index, node in enumerate(graph.nodes):
@@ -27,13 +27,17 @@ def cuts_of(graph: Graph, fleeting: Fleeting) -> frozenset[int]:
     # One sample loses nothing by cuts in forward, and a GPU can then start on it while the rest is being recorded.
     alone = all(graph.nodes[index].batch == 1 or graph.nodes[index].tiled for index in passes[False])
     most = _MOST // 2 if graph.is_tiled else _MOST_IN_FORWARD  # each layer between two cuts widens the halos
-    return _cuts(graph, fleeting, passes[True], _MOST) | _cuts(graph, fleeting, passes[False] * alone, most)
+    return _cuts(graph, cheaper_to_recompute, passes[True], _MOST) | _cuts(
+        graph, cheaper_to_recompute, passes[False] * alone, most
+    )
 
 
-def _cuts(graph: Graph, fleeting: Fleeting, among: list[int], most: int) -> frozenset[int]:
+def _cuts(graph: Graph, cheaper_to_recompute: CheaperToRecompute, among: list[int], most: int) -> frozenset[int]:
     """Each is where the fewest bytes pass, among its neighbours."""
     nodes, slots = graph.nodes, graph.slots
-    last = {x: index for index in among for value in nodes[index].inputs for x in fleeting.get(value, (value,))}
+    last = {
+        x: index for index in among for value in nodes[index].inputs for x in cheaper_to_recompute.get(value, (value,))
+    }
     changes = [0] * (len(nodes) + 1)
     for index in among:
         for value in nodes[index].outputs:

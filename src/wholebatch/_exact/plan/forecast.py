@@ -113,14 +113,18 @@ class _Mirror:
             inputs = [value for value in inputs if value not in alike]
         read = {JOIN: (), PASSES: (), BLIND: (), RESULT: node.outputs}.get(node.role, node.inputs + node.outputs[1:])
         made = [self._like(value) for value in inputs]
-        weights = [self._slot(Slot(node.learns, False, True, gradient=True))] if node.learns and node.batch else []
+        weights = (
+            [self._slot(Slot(node.weight_gradient_bytes, False, True, gradient=True))]
+            if node.weight_gradient_bytes and node.batch
+            else []
+        )
         if made or weights:
             cost = node.cost
             cost = cost._replace(
                 flops=cost.flops * (bool(made) + bool(weights)),
                 workspace=2 * cost.workspace,
                 fixed=2 * cost.fixed,
-                parts=node.learns,
+                parts=node.weight_gradient_bytes,
                 tiled=cost.tiled and (2 * cost.tiled[0], 2 * cost.tiled[1]),
                 shared=2 * cost.shared,
             )

@@ -15,7 +15,7 @@ class Limits(NamedTuple):
     gradients: int  # bytes of parameter gradients, which may be held besides
     accelerator: bool
     spill: str | None  # "host" or "disk"
-    fused: bool = False  # runs of light operators will be one kernel
+    fused: bool = False  # runs of pointwise operators will be one kernel
     capacity: float = math.inf  # bytes that the spill can hold
 
 

@@ -17,9 +17,9 @@ from typing import NamedTuple
 
 from wholebatch._exact.graph.calls import JOIN
 from wholebatch._exact.graph.nodes import Graph
-from wholebatch._exact.plan.fleeting import Fleeting
 from wholebatch._exact.plan.halos import Halos, halos_of
 from wholebatch._exact.plan.plans import Sweep
+from wholebatch._exact.plan.recomputed import CheaperToRecompute
 
 
 class Goal(NamedTuple):
@@ -66,10 +66,10 @@ class Stages:
         recuts: bool,
         later: int | None = None,
         cuts: Collection[int] = (),
-        fleeting: Fleeting | None = None,
+        cheaper_to_recompute: CheaperToRecompute | None = None,
         joins: bool = False,
     ) -> None:
-        self.fleeting = fleeting or {}
+        self.cheaper_to_recompute = cheaper_to_recompute or {}
         self.nodes, self.slots, self._is_tiled = graph.nodes, graph.slots, graph.is_tiled
         self.maker = {value: index for index, node in enumerate(self.nodes) for value in node.outputs}
         self.splits = [tuple(value for value in node.inputs if self.slots[value].split) for node in self.nodes]
@@ -94,7 +94,7 @@ class Stages:
                     self.recut.add(value)
                     split = False
                 elif split and maker.backward == node.backward and stages[source] < cut <= stage:
-                    kept = (x for x in self.fleeting.get(value, (value,)) if x in self.maker)
+                    kept = (x for x in self.cheaper_to_recompute.get(value, (value,)) if x in self.maker)
                     self.recut.update(x for x in kept if self.nodes[self.maker[x]].backward == node.backward)
                 stage = max(stage, stages[source] + (maker.batch > 0 and not split))
             self.crossing.update(

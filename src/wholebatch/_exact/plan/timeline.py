@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from wholebatch._exact.graph.nodes import Graph
 from wholebatch._exact.plan.coarse import coarse_in
-from wholebatch._exact.plan.fleeting import fleeting_in
 from wholebatch._exact.plan.footprint import Footprint
 from wholebatch._exact.plan.plans import Limits
+from wholebatch._exact.plan.recomputed import cheaper_to_recompute_in
 from wholebatch._exact.plan.stages import Stages
 from wholebatch._exact.plan.tied import tied_in
 
@@ -27,7 +27,9 @@ class Machine(NamedTuple):
 _CPU = Machine(1e11, 1e10, 4e-4, 24)  # two cores of a Xeon. A call also costs the efficiency of a larger one
 GPU = Machine(1e14, 9e11, 3e-5, 8)  # an RTX 4090 or an A100, by published throughputs
 _SPILL = {"host": 2e10, "disk": 1e9}  # bytes a second: PCIe 4, and an SSD
-_FUSED = 0.5  # of a light operator's traffic and launch that is left when it shares a kernel: usually two or three do
+_FUSED = (
+    0.5  # of a pointwise operator's traffic and launch that is left when it shares a kernel: usually two or three do
+)
 _HALO = 3.0  # launches for an operator that reads a halo, which has to be joined to the tile and padded
 _LONG = 12  # backward nodes in one sweep. Between BatchNorm layers there are fewer, and nothing to gain by cutting
 _NEAR = 8  # operators, from a value back to a smaller one that is worth keeping in its place
@@ -38,10 +40,15 @@ class Timeline:
 
     def __init__(self, graph: Graph, real: int, limits: Limits, cuts: Collection[int] = ()) -> None:
         self.tied = tied_in(graph)
-        fleeting = fleeting_in(graph, self.tied, limits.fused)
+        cheaper_to_recompute = cheaper_to_recompute_in(graph, self.tied, limits.fused)
         self.coarse = set(following := coarse_in(graph))
         self.stages = stages = Stages(
-            graph, recuts=False, later=real, cuts=cuts, fleeting=fleeting, joins=bool(following) and not cuts
+            graph,
+            recuts=False,
+            later=real,
+            cuts=cuts,
+            cheaper_to_recompute=cheaper_to_recompute,
+            joins=bool(following) and not cuts,
         )
         self.nodes, self.slots, self.limits = graph.nodes, graph.slots, limits
         self.graph, self.is_tiled, self.has_cuts = graph, graph.is_tiled, bool(cuts)
@@ -88,7 +95,7 @@ class Timeline:
             born.update(dict.fromkeys(waiting, now))
             while waiting:
                 for value in stages.splits[waiting.pop()]:
-                    if value in stages.fleeting and value not in stages.recut:
+                    if value in stages.cheaper_to_recompute and value not in stages.recut:
                         born.setdefault(stages.maker[value], now)
                         waiting.append(stages.maker[value])
                     elif value in present or stages.maker[value] in born:

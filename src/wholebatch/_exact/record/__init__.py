@@ -1,1 +1,1 @@
-"""Records a step as the model's Python and autograd run it, on stand-ins that hold no memory."""
+"""Records a step as the model's Python and autograd run it, on lazy tensors that hold no memory."""

@@ -24,8 +24,8 @@ from wholebatch._exact import rules
 from wholebatch._exact.graph.calls import Call
 from wholebatch._exact.graph.layout import Split
 from wholebatch._exact.record import draws, starts
+from wholebatch._exact.record.lazy import is_split, mark_of, tensors_in
 from wholebatch._exact.record.recording import Recording
-from wholebatch._exact.record.standins import is_split, mark_of, tensors_in
 from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import Operator, known_operator
 from wholebatch._kernels import trust

@@ -1,9 +1,9 @@
-"""Records a backward pass, which autograd runs as it always does, but on stand-ins.
+"""Records a backward pass, which autograd runs as it always does, but on lazy tensors.
 
 Three things are arranged here. A backward pass that starts after the block has no recorder, so each of the block's
 nodes is given a hook that resumes recording. Autograd writes each `.grad` as soon as it can, which would force a sweep
 for each parameter, so those nodes are made to wait until all of the block's backward has been recorded: see `order`.
-And at that point every gradient is computed, before any node from outside the block can meet a stand-in.
+And at that point every gradient is computed, before any node from outside the block can meet a lazy tensor.
 """
 
 from __future__ import annotations
@@ -23,12 +23,12 @@ from wholebatch._distributed import ranks
 from wholebatch._exact.record import collector, extensions
 from wholebatch._exact.record.hooks import RESUMES, Hooks
 from wholebatch._exact.record.known import Replay
+from wholebatch._exact.record.lazy import Buffer, LazyTensor, make_real, mark_of, tensors_in
 from wholebatch._exact.record.notes import Notes
 from wholebatch._exact.record.order import Edges, Order, Strays
 from wholebatch._exact.record.recognition import Seen, recognised
 from wholebatch._exact.record.recording import Recording
 from wholebatch._exact.record.scope import Scope
-from wholebatch._exact.record.standins import Buffer, StandIn, make_real, mark_of, tensors_in
 from wholebatch._torch import dispatch, nodes, regions, storage
 from wholebatch._torch.recomputation import is_a_checkpoints, is_unpacking
 
@@ -56,7 +56,7 @@ class Pass:
         self._outer = recorder.pending.backward
         self.nested = self._outer() is not None
         self.is_computed = False  # every gradient is real
-        # Under `create_graph=True` it is more of the forward: its results may stay put off, until the block needs them.
+        # Under `create_graph=True` it is more of the forward: its results may stay deferred until the block needs them.
         creates_graph = torch.is_grad_enabled() and not (nodes.is_custom(nodes.running()) or is_unpacking())
         self.continues = creates_graph and inherited and not (self.nested or recorder.scope.synchronised)
         self.ours: set[Any] = set()
@@ -142,7 +142,7 @@ class Pass:
             if _DELIVERS not in leaf.metadata:
                 leaf.metadata[_DELIVERS] = leaf.register_prehook(_before_accumulating)
         # A reentrant checkpoint's input is gone after its own pass. Holding it would keep its gradient wanted.
-        self._delayed += [leaf for leaf in leaves if not (self.nested and _stand_ins([leaf.variable]))]
+        self._delayed += [leaf for leaf in leaves if not (self.nested and _lazy_tensors([leaf.variable]))]
 
     def visit(self, root: Any, scope: Scope, hooks: Hooks) -> None:
         """Prepares all the nodes that a gradient from `root` can reach."""
@@ -217,7 +217,7 @@ class Pass:
 
     def _deliver_late(self) -> None:
         sharers = Counter(id(storage.storage_of(gradient)) for _, gradient in self.late)
-        while self.late and not _stand_ins([self.late[0][1]]):
+        while self.late and not _lazy_tensors([self.late[0][1]]):
             leaf, gradient = self.late.pop(0)
             nodes.accumulate(leaf, gradient, sharers[id(storage.storage_of(gradient))] == 1)
 
@@ -280,14 +280,14 @@ def _compute(found: Pass, outgoing: Any, incoming: Any) -> None:
         pending.step_notes.computed([buffer for buffer in pending.live() if buffer not in spent])
 
 
-def _stand_ins(tensors: Any) -> list[Tensor]:
+def _lazy_tensors(tensors: Any) -> list[Tensor]:
     with dispatch.without_torch_function():
         return [tensor for tensor in tensors_in(tensors) if type(mark_of(tensor)) is Buffer]
 
 
 def _real_gradients(gradients: Any) -> None:
     found = passes.get(nodes.task())
-    if waiting := _stand_ins(gradients):
+    if waiting := _lazy_tensors(gradients):
         make_real(waiting) if found is None else found.recorder.pending.read(waiting)
     if found is not None and not found.inherited:  # an optimizer may step in this node's hooks, with no recorder there
         found.recorder.pending.before_writing()
@@ -320,17 +320,17 @@ def _before_accumulating(gradients: Any) -> Any:
     found, leaf = passes.get(nodes.task()), nodes.running()
     if found and (notes := found.recorder.pending.notes) is not None:
         found.recorder.pending.unseen(notes.gradient, gradients[0])
-    if found and found.nested and found.may_be_late and _stand_ins(gradients) and nodes.is_unwatched_weight(leaf):
+    if found and found.nested and found.may_be_late and _lazy_tensors(gradients) and nodes.is_unwatched_weight(leaf):
         found.late.append((leaf, gradients[0]))
         return (None,)
     idle = found is not None and found.is_computed and found.recorder.pending.is_idle
-    if idle and StandIn not in map(type, (*gradients, leaf.variable.grad)):  # each operator would only be passed on
+    if idle and LazyTensor not in map(type, (*gradients, leaf.variable.grad)):  # each operator would only be passed on
         extensions.stop()
         dispatch.leave_for_this_node()
         return None
     if found is None:  # nothing else will
         _restore(leaf)
     # The input of a reentrant checkpoint is a leaf too, and its gradient goes on to earlier layers.
-    if not (_stand_ins([leaf.variable]) and dispatch.depth()):
+    if not (_lazy_tensors([leaf.variable]) and dispatch.depth()):
         _real_gradients((gradients, leaf.variable.grad))
     return None

@@ -20,9 +20,9 @@ from wholebatch._batchnorm.pause import is_paused
 from wholebatch._batchnorm.running import Running
 from wholebatch._batchnorm.tracker import Tracker, find
 from wholebatch._exact.record import updates
+from wholebatch._exact.record.lazy import Buffer, mark_of, marks_of
 from wholebatch._exact.record.recording import Recording
 from wholebatch._exact.record.scope import running_locals, running_module
-from wholebatch._exact.record.standins import Buffer, mark_of, marks_of
 from wholebatch._exact.record.updates import Update
 from wholebatch._exact.rules import passes
 from wholebatch._exact.rules.operators import Operator
@@ -115,7 +115,7 @@ def note_count(recorder: Recording, counter: Tensor) -> None:
         return pending.again(_note_counted, recorder, reference)
     pending.stop_notes()
     recorder.scope.ledger.fits.plain = False  # left to itself, the layer would update
-    pending.put_off(Update([], Running(layer.running_mean, layer.running_var, counter, None), _STOCK, True))
+    pending.defer_update(Update([], Running(layer.running_mean, layer.running_var, counter, None), _STOCK, True))
 
 
 def _is_counting(reference: weakref.ref[nn.Module], counter: Tensor) -> bool:
@@ -136,7 +136,7 @@ def _can_wait(*buffers: Tensor) -> bool:
 
 def _update_counted(recorder: Recording, moments: Tensor, mean: Tensor, variance: Tensor, momentum: float) -> None:
     running, recorder.counted = Running(mean, variance, recorder.counted.num_batches_tracked, momentum), None
-    _put_off(recorder, Update([moments], running, _STOCK, True))
+    _defer_update(recorder, Update([moments], running, _STOCK, True))
 
 
 def _update_once(recorder: Recording, mean: Tensor, variance: Tensor) -> None:
@@ -178,7 +178,7 @@ def _stock_forward(recorder: Recording, operator: Operator, arguments: dict[str,
     if counted:
         pending.again(_update_counted, recorder, moments, mean, variance, momentum)
     elif mean is not None and (layer is None or _counts(layer)):
-        _put_off(
+        _defer_update(
             recorder, Update([moments], Running(mean, variance, None, momentum), None if layer is None else _STOCK)
         )
     return results
@@ -188,13 +188,13 @@ def _no_reserve(device: torch.device) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=device)
 
 
-def _put_off(recorder: Recording, update: Update) -> None:
+def _defer_update(recorder: Recording, update: Update) -> None:
     pending = recorder.pending
     for mark in set(marks_of(update.buffers())):
         # Bare calls are applied before layers' updates, so one that follows a layer's must wait for it.
         if mark is not pending or (update.tracker is None and any(other.tracker for other in pending.updates)):
             mark.flush() if type(mark) is not Buffer else pending.read(update.buffers())
-    pending.put_off(update)
+    pending.defer_update(update)
     if len(pending.updates) >= _MOST_UPDATES:
         pending.flush()
 
@@ -212,7 +212,7 @@ def _stock_backward(recorder: Recording, operator: Operator, arguments: dict[str
         return NotImplemented
     maker = marks[0].value.maker if type(marks[0]) is Buffer and marks[0].value is not None else None
     if maker is not None and maker.call.name == passes.STATISTICS.name and type(source := maker.inputs[0]) is Value:
-        moments = recorder.pending.stand_in(source, marks[0].scope, True)
+        moments = recorder.pending.lazy_tensor(source, marks[0].scope, True)
     elif (found := recorder.defer(operator, arguments)) is not NotImplemented:  # InstanceNorm
         return found
     else:
@@ -279,7 +279,7 @@ def _updates_at_once(handle: Tensor, grad_enabled: bool, *buffers: Tensor) -> bo
 def _add(recorder: Recording, handle: Tensor, moments: Tensor, *running: Any) -> None:
     tracker: Any = find(handle)
     if due := dispatch.within(recorder, lambda: tracker.add(moments)):
-        _put_off(recorder, Update(due, Running(*running), tracker))
+        _defer_update(recorder, Update(due, Running(*running), tracker))
 
 
 EXPANSIONS: dict[str, Callable[[Recording, Operator, dict[str, Any]], Any]] = {

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from wholebatch._exact.graph.layout import Split, split_of, view_of
+from wholebatch._exact.record.lazy import batch_of, mark_of
 from wholebatch._exact.record.recording import Recording
-from wholebatch._exact.record.standins import batch_of, mark_of
 from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import known_operator
 
@@ -19,7 +19,7 @@ _ZEROS = known_operator(torch.ops.aten.zeros.default)
 
 
 def _order(x: Tensor) -> list[tuple[int, int]] | None:
-    """Its axes in the order of memory, if it is all of a stand-in's."""
+    """Its axes in the order of memory, if it is all of a lazy tensor's."""
     view, layout = view_of(x), mark_of(x).value.layout
     axes = sorted((stride, size) for size, stride in zip(view.shape, view.strides, strict=True) if size > 1)
     is_dense = [stride for stride, _ in axes] == [*accumulate((size for _, size in axes), mul, initial=1)][:-1]
@@ -42,7 +42,7 @@ def without_copying(recorder: Recording, arguments: dict[str, Any]) -> Any:
     if "src" in arguments:
         mark_of(place).hold(buffer.value)
         return place
-    twin = recorder.pending.stand_in(buffer.value, buffer.scope, recorder.pending.backward() is not None)
+    twin = recorder.pending.lazy_tensor(buffer.value, buffer.scope, recorder.pending.backward() is not None)
     return recorder.view(twin, source.shape, source.stride())
 
 

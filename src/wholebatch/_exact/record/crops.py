@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from wholebatch._exact.graph.layout import coarser_batches, run_length, split_of, view_of
+from wholebatch._exact.record.lazy import is_split, mark_of
 from wholebatch._exact.record.recording import Recording
-from wholebatch._exact.record.standins import is_split, mark_of
 from wholebatch._exact.rules import making
 from wholebatch._exact.rules.operators import Operator
 from wholebatch._exact.rules.step import never_split

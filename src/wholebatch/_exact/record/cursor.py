@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from wholebatch._exact.graph.calls import POWERS, Call, Position
 from wholebatch._exact.graph.layout import view_of
 from wholebatch._exact.graph.recent import Recent
-from wholebatch._exact.record.standins import StandIn
+from wholebatch._exact.record.lazy import LazyTensor
 from wholebatch._exact.rules.calls import Argument, Request, Start, work_out
 from wholebatch._exact.rules.operators import Operator
 from wholebatch._torch import flags
@@ -27,11 +27,11 @@ from wholebatch._torch.internals import guard_of
 
 _MOST_CALLS = 10_000  # a detector has some 600 for each image size, of about 2 KiB each
 _MOST_PLACES = 20_000  # of about 1 KiB each
-_USUAL = (StandIn, nn.Parameter, Tensor)
+_USUAL = (LazyTensor, nn.Parameter, Tensor)
 _SETTINGS = (bool, type(None), str, torch.dtype, torch.device, torch.memory_format, torch.layout)
 _SEE_FLAGS = ("copy", "clone", "_to_copy")  # real tensors reach these as lazy negatives, which a guard here cannot see
 
-Source = tuple[Any, int] | None  # behind a stand-in: its value's layout, and its offset in that
+Source = tuple[Any, int] | None  # behind a lazy tensor: its value's layout, and its offset in that
 
 
 class Known(NamedTuple):

@@ -1,4 +1,4 @@
-"""Puts one call of an operator off, and makes the stand-ins for its results. This is most of what recording costs."""
+"""Defers one call of an operator, and makes the lazy tensors for its results. This is most of what recording costs."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from wholebatch._exact.graph.calls import BLIND, PASSES, RESULT, Call
 from wholebatch._exact.graph.layout import Layout
 from wholebatch._exact.record import repeats, starts
 from wholebatch._exact.record.cursor import Known, Source, tensors_by_position
+from wholebatch._exact.record.lazy import CAST_OF, MARK, Buffer
 from wholebatch._exact.record.pending import Pending
 from wholebatch._exact.record.scope import Scope
-from wholebatch._exact.record.standins import CAST_OF, MARK, Buffer
 from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import Operator
 from wholebatch._exact.run.values import Binding, Value
@@ -23,7 +23,7 @@ from wholebatch._torch.storage import base_of, storage_of
 def defer(
     pending: Pending, scope: Scope, operator: Operator, arguments: dict[str, Any], start: Start | None, backward: bool
 ) -> Any:
-    """Stand-ins for the operator's results, or `NotImplemented` if it must run now."""
+    """Lazy tensors for the operator's results, or `NotImplemented` if it must run now."""
     if expected := pending.cursor.expects(operator, arguments, start):
         tensors = expected[2]
     elif (positions := tensors_by_position(arguments)) is not None:
@@ -32,14 +32,14 @@ def defer(
         return NotImplemented
     marks: list[Any] = []
     sources: list[Source] = []
-    fed, loose, split = False, True, False
+    fed, made_from_constants, split = False, True, False
     for tensor in tensors:
         marks.append(mark := getattr(storage_of(tensor), MARK, None))
         if mark is None:
             sources.append(None)
         elif type(mark) is Buffer and (value := mark.value) is not None:
             sources.append((value.layout, tensor.storage_offset()))  # type: ignore[arg-type]
-            fed, loose = True, loose and value.loose
+            fed, made_from_constants = True, made_from_constants and value.made_from_constants
             if value.layout.batch and not split:  # it takes the settings of the block that its samples came from
                 scope, split = mark.scope, True
         else:  # running statistics that await an update, or a tensor whose storage has since become real
@@ -58,8 +58,8 @@ def defer(
     if from_little and call.batch and starts.is_small(call.made[0].layout.nbytes, scope, backward):
         return NotImplemented
     numbers = tuple(map(arguments.__getitem__, call.numbers))
-    loose = loose and (split or not fed) and (start is None or grows)
-    return bind(pending, scope, known, tensors, marks, numbers, loose, backward, arguments)
+    made_from_constants = made_from_constants and (split or not fed) and (start is None or grows)
+    return bind(pending, scope, known, tensors, marks, numbers, made_from_constants, backward, arguments)
 
 
 def bind(
@@ -69,11 +69,11 @@ def bind(
     tensors: list[Tensor],
     marks: list[Any],
     numbers: tuple[Any, ...],
-    loose: bool,
+    made_from_constants: bool,
     backward: bool,
     arguments: dict[str, Any],
 ) -> Any:
-    """Binds the call to this step's tensors, and returns its stand-ins. It reads only the written `arguments`."""
+    """Binds the call to this step's tensors, and returns its lazy tensors. It reads only the written `arguments`."""
     call: Any = known.call
     reads, ledger, device, aside = known.reads, scope.ledger, call.made[0].layout.device, False
     if known.is_on_cuda:
@@ -87,7 +87,7 @@ def bind(
         values = repeats.values_of(ledger, call, _given(reads, tensors, marks), numbers, seed)
     if values is None:
         inputs: list[Value | Tensor] = []
-        learns = parameter = 0
+        weight_gradient_bytes = parameter = 0
         for index in reads:
             if (mark := marks[index]) is not None:
                 inputs.append(mark.value)
@@ -96,12 +96,12 @@ def bind(
             needs_a_gradient = tensor.requires_grad
             saved = not (backward or needs_a_gradient) and _saves_inputs(call, tensors)
             if call.reads[len(inputs)].split is None:
-                learns += tensor.nbytes if needs_a_gradient else 0
+                weight_gradient_bytes += tensor.nbytes if needs_a_gradient else 0
                 parameter = parameter or parameter_of(tensor)
             inputs.append(pending.snapshots.take(tensor, scope, backward, not aside, saved))
             are_saved.append(saved)
-        binding = Binding(call, inputs, numbers, scope.options, backward, seed, learns, parameter)
-        values = binding.make(loose)
+        binding = Binding(call, inputs, numbers, scope.options, backward, seed, weight_gradient_bytes, parameter)
+        values = binding.make(made_from_constants)
         if is_repeatable := is_repeatable and scope.options.budget is not None:
             repeats.note(ledger, binding)
     if not backward:
@@ -115,9 +115,11 @@ def bind(
     results = []
     for item in call.results:
         results.append(
-            pending.stand_in(values[item], scope, backward) if type(item) is int else _other(pending, item, arguments)
+            pending.lazy_tensor(values[item], scope, backward)
+            if type(item) is int
+            else _other(pending, item, arguments)
         )
-    ledger.note_put_off(call.cost)
+    ledger.note_deferred(call.cost)
     if binding is not None:
         pending.add(binding, values)
     return tuple(results) if call.is_tuple else results[0]
@@ -133,8 +135,8 @@ def parameter_of(weight: Tensor) -> int:
 
 
 def _saves_inputs(call: Call, tensors: list[Tensor]) -> bool:
-    learns = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    return learns and call.role not in (PASSES, BLIND, RESULT)
+    has_gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return has_gradients and call.role not in (PASSES, BLIND, RESULT)
 
 
 def _other(pending: Pending, item: Any, arguments: dict[str, Any]) -> Any:

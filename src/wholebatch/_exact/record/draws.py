@@ -20,8 +20,8 @@ from wholebatch._exact.graph.calls import Call
 from wholebatch._exact.graph.layout import layout_of
 from wholebatch._exact.plan.allowance import DRAWN_WHOLE
 from wholebatch._exact.record import dropout, finer, noise, repeats, starts
+from wholebatch._exact.record.lazy import batch_of, is_split, mark_of, tensors_in
 from wholebatch._exact.record.recording import Recording
-from wholebatch._exact.record.standins import batch_of, is_split, mark_of, tensors_in
 from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import Operator, known_operator
 from wholebatch._exact.run import room
@@ -54,7 +54,7 @@ def draw(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -> 
         return _as_stock_does(recorder, operator, arguments, key)
     known = recalled(recorder, key)
     whole = known[0] is None if known else not any(map(_descends_from_a_layer, tensors)) or _may_escape(recorder)
-    if not known and not whole and _is_affordable(recorder, tensors if operator.heavy else tensors[:1]):
+    if not known and not whole and _is_affordable(recorder, tensors if operator.is_compute_bound else tensors[:1]):
         whole = True
     if whole and _is_blind(operator, arguments):
         remember(recorder, None)
@@ -231,7 +231,7 @@ def _beside(recorder: Recording, operator: Operator, arguments: dict[str, Any], 
 
 
 def _descends_from_a_layer(tensor: Tensor) -> bool:
-    return is_split(mark := mark_of(tensor)) and not mark.value.loose
+    return is_split(mark := mark_of(tensor)) and not mark.value.made_from_constants
 
 
 def _split_again(recorder: Recording, arguments: dict[str, Any], call: Any, owner: Any) -> dict[str, Any]:

@@ -19,8 +19,8 @@ from wholebatch._exact import rules
 from wholebatch._exact.graph.calls import DROPOUT_MASK
 from wholebatch._exact.graph.layout import Sizes, Split
 from wholebatch._exact.record import finer, repeats, starts
+from wholebatch._exact.record.lazy import batch_of
 from wholebatch._exact.record.recording import Recording
-from wholebatch._exact.record.standins import batch_of
 from wholebatch._exact.rules.operators import Operator, known_operator
 from wholebatch._kernels import row_formula
 

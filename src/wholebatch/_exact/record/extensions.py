@@ -1,8 +1,8 @@
 """Notices a call into a compiled extension, which takes tensors' addresses without dispatching any operator.
 
 PyTorch offers no hook there, but Python does: a profile function hears of each call into C before it is made. It is
-this thread's alone, and is set only while Python may hold a stand-in. If a profiler has the place, it is left to it,
-and an extension that is then given a stand-in raises `standins.HOLLOW`.
+this thread's alone, and is set only while Python may hold a lazy tensor. If a profiler has the place, it is left to it,
+and an extension that is then given a lazy tensor raises `lazy.NOT_COMPUTED`.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from typing import Any
 
 from torch import Tensor
 
+from wholebatch._exact.record.lazy import READS, make_real, our_profile_functions
 from wholebatch._exact.record.snapshots import check_for_aliases, unchecked
-from wholebatch._exact.record.standins import READS, make_real, our_profile_functions
 from wholebatch._torch import dispatch
 
 _LASTING = {"torch", *sys.stdlib_module_names}  # their functions can be remembered without keeping anything alive
@@ -68,7 +68,7 @@ def watch(frame: FrameType, event: str, function: Any) -> None:
         if state.calls and function is state.calls[-1]:
             state.calls = state.calls[:-1]
     elif function.__module__ is None:
-        # Another library's subclass of Tensor may have no memory either, and lacks a stand-in's methods.
+        # Another library's subclass of Tensor may have no memory either, and lacks a lazy tensor's methods.
         reads = function.__name__ in READS and isinstance(function.__self__, Tensor)
         if reads and not frame.f_globals.get("__name__", "").startswith("wholebatch"):
             make_real([function.__self__])

@@ -24,9 +24,9 @@ from wholebatch._exact import rules
 from wholebatch._exact.graph.calls import COMPARISONS, NEAREST, picks
 from wholebatch._exact.graph.layout import Split, coarser_batches, split_of, view_of
 from wholebatch._exact.record import finer
+from wholebatch._exact.record.lazy import Buffer, batch_of, is_split, mark_of
 from wholebatch._exact.record.recording import Recording
 from wholebatch._exact.record.scope import Scope
-from wholebatch._exact.record.standins import Buffer, batch_of, is_split, mark_of
 from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import Operator
 from wholebatch._exact.run.microbatches import Microbatches
@@ -91,7 +91,7 @@ def _turn(value: Value) -> int:
 def _compute_once(recorder: Recording, value: Value, scope: Scope) -> None:
     """It stays split. With no maker it may be spilled, but never dropped."""
     pending, batch = recorder.pending, value.layout.batch
-    whole = dispatch.under(None, pending.stand_in, value, scope, False)
+    whole = dispatch.under(None, pending.lazy_tensor, value, scope, False)
     pending.read([whole], _WHY)
     value.maker, value.stored, value.spilled = None, Microbatches(value.layout, (batch, batch)), None
     value.stored.append(whole)

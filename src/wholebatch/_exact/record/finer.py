@@ -15,8 +15,8 @@ from torch import Tensor
 
 from wholebatch._exact import rules
 from wholebatch._exact.graph.layout import Split, blocks_of, split_of, view_of
+from wholebatch._exact.record.lazy import batch_of, mark_of
 from wholebatch._exact.record.recording import Recording
-from wholebatch._exact.record.standins import batch_of, mark_of
 from wholebatch._exact.rules import pointwise
 from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import Operator, known_operator, operator_of

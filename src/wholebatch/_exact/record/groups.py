@@ -14,8 +14,8 @@ from torch import Tensor
 
 from wholebatch._exact.graph.layout import Split
 from wholebatch._exact.record import batchnorm
+from wholebatch._exact.record.lazy import is_split, mark_of
 from wholebatch._exact.record.recording import Recording
-from wholebatch._exact.record.standins import is_split, mark_of
 from wholebatch._exact.rules import groups, passes
 from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import Operator, known_operator

@@ -27,8 +27,8 @@ from wholebatch._exact.graph.layout import View
 from wholebatch._exact.plan.budget import Options
 from wholebatch._exact.record import collector
 from wholebatch._exact.record.deferral import parameter_of
+from wholebatch._exact.record.lazy import mark_of, tensors_in
 from wholebatch._exact.record.recording import Recording
-from wholebatch._exact.record.standins import mark_of, tensors_in
 from wholebatch._exact.record.trace import Trace
 from wholebatch._exact.rules.operators import Operator
 from wholebatch._exact.run.values import Binding, Value
@@ -62,9 +62,9 @@ class Deferred(NamedTuple):
     inputs: tuple[int | Real | None, ...]  # a value is named by its register
     numbers: tuple[Any, ...]
     seed: int | None  # which of the trace's
-    learns: int
+    weight_gradient_bytes: int
     parameter: int | None  # the weight that names its layer: its register or, in a known step's forward, its id
-    loose: bool
+    made_from_constants: bool
     first: int  # of the registers for its values
 
 
@@ -102,7 +102,7 @@ class KnownBackward(NamedTuple):
     alike: tuple[Given, ...]  # for each. Most are the same at every step
     before: tuple[int | Whole, ...]  # with the numbers of the calls for which that is not so
     last: int  # the node after which everything is computed
-    standins: tuple[tuple[int, bool], ...]  # the values that autograd then holds, and whether it is done with each
+    lazy_tensors: tuple[tuple[int, bool], ...]  # the values that autograd then holds, and whether it is done with each
     after: tuple[Whole, ...]  # such as the sum of a tied weight's two gradients
     lasting: tuple[int, ...]  # the registers of real tensors that are still needed then
     gradients: tuple[Gradient, ...]
@@ -135,10 +135,10 @@ def _is_at(alias: Any, tensor: Tensor, distance: int) -> bool:
 
 def bound(line: Deferred, given: Given, registers: list[Any], options: Options, backward: bool) -> Binding:
     """It reads its values from the registers, and puts its own there."""
-    call, sources, numbers, _, learns, _, loose, first = line
+    call, sources, numbers, _, weight_gradient_bytes, _, made_from_constants, first = line
     inputs = [registers[x] if type(x) is int else given.inputs[place] for place, x in enumerate(sources)]
-    binding = Binding(call, inputs, numbers, options, backward, given.seed, learns, given.parameter)
-    registers[first : first + len(call.made)] = binding.make(loose)
+    binding = Binding(call, inputs, numbers, options, backward, given.seed, weight_gradient_bytes, given.parameter)
+    registers[first : first + len(call.made)] = binding.make(made_from_constants)
     return binding
 
 
@@ -213,8 +213,8 @@ class Replay:
             self.bindings.append(weakref.ref(binding))
         self.given = []
         self._keep(*known.lasting)  # a value that nothing holds is not computed
-        for register, is_spent in known.standins:
-            tensor = pending.stand_in(registers[register], scope, True)
+        for register, is_spent in known.lazy_tensors:
+            tensor = pending.lazy_tensor(registers[register], scope, True)
             if is_spent:
                 self._spent.append(tensor)
             else:
@@ -224,8 +224,8 @@ class Replay:
 
     def values(self) -> dict[int, Value]:
         """Those that are to be computed, by their registers."""
-        standins = self._known.standins
-        return {register: mark_of(self._registers[register]).value for register, spent in standins if not spent}
+        lazy_tensors = self._known.lazy_tensors
+        return {register: mark_of(self._registers[register]).value for register, spent in lazy_tensors if not spent}
 
     def take_gradients(self, computed: dict[int, Tensor]) -> None:
         """In place of `defer`."""
@@ -237,7 +237,7 @@ class Replay:
         return self._spent
 
     def deliver(self) -> None:
-        """Writes each `.grad`, once the stand-ins have become real."""
+        """Writes each `.grad`, once the lazy tensors have become real."""
         known, registers, self._spent = self._known, self._registers, []
         for line in known.after:
             self._run(line)

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wholebatch._exact.record.lazy import is_split, mark_of
 from wholebatch._exact.record.recording import Recording
-from wholebatch._exact.record.standins import is_split, mark_of
 from wholebatch._exact.rules.operators import Operator
 from wholebatch._torch import dispatch
 

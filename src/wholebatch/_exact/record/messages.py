@@ -14,9 +14,9 @@ from torch import Tensor
 from wholebatch._exact import rules
 from wholebatch._exact.graph.calls import Summed
 from wholebatch._exact.record import starts
+from wholebatch._exact.record.lazy import is_split, mark_of
 from wholebatch._exact.record.recording import Recording
 from wholebatch._exact.record.scope import running_module
-from wholebatch._exact.record.standins import is_split, mark_of
 from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import Operator, known_operator
 from wholebatch._exact.rules.step import batch_first

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from wholebatch._exact.graph.layout import Split, View, split_of, view_of
 from wholebatch._exact.record import repeats
+from wholebatch._exact.record.lazy import batch_of, mark_of
 from wholebatch._exact.record.recording import Recording
-from wholebatch._exact.record.standins import batch_of, mark_of
 from wholebatch._exact.rules import costs
 from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import Operator
@@ -51,7 +51,7 @@ _AGAIN = Operator(costs.DRAWN_AGAIN, _drawn_again, _shapes, _rule, (), numbers=f
 
 
 def drawn_again(recorder: Recording, operator: Operator, arguments: dict[str, Any], state: int) -> Any:
-    """A stand-in for what the operator would draw now, or `NotImplemented`. It leaves the generator as it is."""
+    """A lazy tensor for what the operator would draw now, or `NotImplemented`. It leaves the generator as it is."""
     x, settings = arguments["self"], {key: item for key, item in arguments.items() if key not in ("self", "generator")}
     like, batch, layout = view_of(x), batch_of(x), mark_of(x).value.layout
     usual = like == layout.view and x.device.type in ("cpu", "cuda")

@@ -20,8 +20,8 @@ from torch import Tensor
 from wholebatch._exact.graph.layout import View
 from wholebatch._exact.record import known
 from wholebatch._exact.record.known import Deferred, Given, Gradient, KnownBackward, Real, Saved, Whole
+from wholebatch._exact.record.lazy import Buffer, tensors_in
 from wholebatch._exact.record.scope import Scope
-from wholebatch._exact.record.standins import Buffer, tensors_in
 from wholebatch._exact.record.trace import Trace
 from wholebatch._exact.record.tracing import Untraceable, present, require
 from wholebatch._exact.rules.operators import Operator
@@ -75,7 +75,7 @@ class Notes:
         self._before: list[Deferred | Whole] = []
         self._after: list[Whole] = []
         self._last: int | None = None
-        self._standins: list[tuple[int, bool]] = []
+        self._lazy_tensors: list[tuple[int, bool]] = []
         self._peak = 0
         self._gradients: list[tuple[int, Real, bool]] = []
 
@@ -156,7 +156,7 @@ class Notes:
             self._register(len(values)),
         )
         self._values.update({id(value): first + index for index, value in enumerate(values)})
-        traits = binding.numbers, seed, binding.learns, parameter, values[0].loose
+        traits = binding.numbers, seed, binding.weight_gradient_bytes, parameter, values[0].made_from_constants
         self._before.append(Deferred(binding.call, inputs, *traits, first))
 
     @_or_give_up
@@ -182,7 +182,7 @@ class Notes:
 
     @_or_give_up
     def computing(self, live: list[Buffer], spent: Collection[Buffer]) -> None:
-        """The last node has run, and those stand-ins are what is left of the pass."""
+        """The last node has run, and those lazy tensors are what is left of the pass."""
         require(self._last is None and all(map(nodes.accumulates, [*self._nodes][self._nodes[nodes.running()] + 1 :])))
         aliases = {(x.node, place) for x in self._saved.values() for place, _ in x.aliases}
         require((self._saved.keys() | aliases).issuperset(self._sizes))
@@ -192,14 +192,14 @@ class Notes:
             ledger.flops - self._flops,
             ledger.unsplit_peak,
         )
-        self._standins = [(self._value(x.value), x in spent) for x in live if x.value is not None]
-        require(len(dict(self._standins)) == len(live))
+        self._lazy_tensors = [(self._value(x.value), x in spent) for x in live if x.value is not None]
+        require(len(dict(self._lazy_tensors)) == len(live))
         limit = ledger.allowance.limit(self._peak) * _OF_THE_BUDGET
         require(self._whole_bytes <= (self._peak * _OF_THE_STEP if self._scope.options.budget is None else limit))
 
     @_or_give_up
     def computed(self, live: list[Buffer]) -> None:
-        for buffer, (register, is_spent) in zip(live, self._standins, strict=True):
+        for buffer, (register, is_spent) in zip(live, self._lazy_tensors, strict=True):
             if not is_spent:
                 require(buffer.real is not None and self._origin_of(buffer.real) is None)
                 assert buffer.real is not None
@@ -246,9 +246,9 @@ class Notes:
             tuple(Given(line.call, (), line.numbers, 0, 0) for line in calls),
             tuple(before),
             self._last,
-            tuple(self._standins),
+            tuple(self._lazy_tensors),
             tuple(self._after),
-            tuple((late | uses.keys()) - dict(self._standins).keys()),
+            tuple((late | uses.keys()) - dict(self._lazy_tensors).keys()),
             gradients,
             self._flops,
             self._peak,

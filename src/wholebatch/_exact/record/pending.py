@@ -15,9 +15,17 @@ from wholebatch._exact.graph.calls import picks
 from wholebatch._exact.plan.allowance import OverBudget
 from wholebatch._exact.record import collector, snapshots, updates
 from wholebatch._exact.record.cursor import Cursor
+from wholebatch._exact.record.lazy import (
+    MARK,
+    NOT_COMPUTED,
+    Buffer,
+    LazyTensor,
+    mark_of,
+    our_profile_functions,
+    unguard,
+)
 from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.record.snapshots import Snapshots
-from wholebatch._exact.record.standins import HOLLOW, MARK, Buffer, StandIn, mark_of, our_profile_functions, unguard
 from wholebatch._exact.record.streams import Streams
 from wholebatch._exact.run import ahead
 from wholebatch._exact.run.compute import compute
@@ -36,7 +44,7 @@ class Pending:
         self.scopes = {scope}  # a backward pass may go through several blocks
         self.leaving = leaving  # hears of each tensor that becomes real
         self.lock = threading.RLock()  # autograd has a thread for each device
-        self.deferring = False  # Python may hold a stand-in
+        self.deferring = False  # Python may hold a lazy tensor
         self.used = False  # it has made one
         self.cursor, self.snapshots, self.streams = Cursor(), Snapshots(), Streams()
         self.has_extremes = False  # of the batch, among the sums that wait: see `extremes`
@@ -53,7 +61,7 @@ class Pending:
         self._ahead: Any = _UNASKED  # the head start, which begins with the first call after a computation
 
     def note(self, binding: Binding) -> None:
-        """Sees that a call which has been put off will run when it is due."""
+        """Sees that a call which has been deferred will run when it is due."""
         call = binding.call
         if call.ordered:
             self._collectives.append(binding)
@@ -102,19 +110,19 @@ class Pending:
         if self.replay is not None:
             self.replay.catch_up()
 
-    def stand_in(self, value: Value, scope: Scope, backward: bool) -> Tensor:
+    def lazy_tensor(self, value: Value, scope: Scope, backward: bool) -> Tensor:
         layout = value.layout
         # Autograd shows the allocator the address of each gradient that passes from one stream to another.
-        message = None if backward and scope.crosses_streams else HOLLOW
-        tensor, hollow = storage.hollow(layout.described, layout.device, layout.nbytes, message)
-        self.adopt(value, scope, backward, hollow, [weakref.ref(tensor)])
-        tensor.__class__ = StandIn
+        message = None if backward and scope.crosses_streams else NOT_COMPUTED
+        tensor, memory = storage.without_storage(layout.described, layout.device, layout.nbytes, message)
+        self.adopt(value, scope, backward, memory, [weakref.ref(tensor)])
+        tensor.__class__ = LazyTensor
         return tensor
 
-    def adopt(self, value: Value, scope: Scope, backward: bool, hollow: Any, tensors: list[Any]) -> None:
+    def adopt(self, value: Value, scope: Scope, backward: bool, memory: Any, tensors: list[Any]) -> None:
         """That storage, which those weak references' tensors are on, contains the value."""
         layout, ledger = value.layout, scope.ledger
-        buffer = Buffer(self, scope, value, backward, hollow, tensors)
+        buffer = Buffer(self, scope, value, backward, memory, tensors)
         if not self.deferring:
             self.deferring = self.used = True
             collector.slow_down(self)
@@ -122,9 +130,9 @@ class Pending:
         value.holders.append(reference := ledger.unsplit.add(buffer, layout.nbytes, gradient))
         self.scope.buffers.append(reference)
         if layout.batch and scope.options.budget is not None:
-            ledger.standins.append(reference)
+            ledger.lazy_tensors.append(reference)
 
-    def put_off(self, update: updates.Update) -> None:
+    def defer_update(self, update: updates.Update) -> None:
         """The running statistics stay as they are until something looks at them."""
         self.updates.append(update)
         shared = False
@@ -132,7 +140,7 @@ class Pending:
             setattr(storage.storage_of(tensor), MARK, self)
             self._awaiting.append(tensor)
             if type(tensor) is Tensor:
-                tensor.__class__ = StandIn
+                tensor.__class__ = LazyTensor
             shared = shared or updates.is_seen_by_numpy(tensor)
         if shared and update.moments:
             self.flush()
@@ -222,7 +230,7 @@ class Pending:
         if why is not None and (sizes := [value.layout.nbytes for value in values if value.layout.batch]):
             self.scope.note_whole(max(sizes), why)
         if buffers or self in marks:
-            self._realise(buffers, self in marks or not all(value.loose for value in values))
+            self._realise(buffers, self in marks or not all(value.made_from_constants for value in values))
         for tensor in tensors:
             if type(mark := mark_of(tensor)) is Buffer:
                 mark.fill(tensor)

@@ -12,8 +12,8 @@ import torch
 
 from wholebatch._batchnorm import normalise
 from wholebatch._exact.record.known import KnownBackward
+from wholebatch._exact.record.lazy import mark_of
 from wholebatch._exact.record.recording import Recording
-from wholebatch._exact.record.standins import mark_of
 from wholebatch._exact.record.trace import Trace
 from wholebatch._kernels import backends
 from wholebatch._torch import dispatch, flags, internals, nodes, storage
@@ -65,12 +65,12 @@ def recognised(recorder: Recording, trace: Trace, root: Any, inherited: bool) ->
     return (seen, order) if order else None
 
 
-def order_of(seen: Seen, recorder: Recording, trace: Trace, root: Any, stand_ins: Iterable[Any]) -> list[Any] | None:
-    """The nodes, if nobody is watching them. `stand_ins` are weak references to the forward's."""
+def order_of(seen: Seen, recorder: Recording, trace: Trace, root: Any, lazy_tensors: Iterable[Any]) -> list[Any] | None:
+    """The nodes, if nobody is watching them. `lazy_tensors` are weak references to the forward's."""
     assert trace.first is not None
     # `retain_grad` leaves no sign on a node, but it matters only while its tensor lives.
     with dispatch.without_torch_function():
-        if any(map(_retains_grad, storage.all_alive(chain(trace.results, recorder.seen, stand_ins)))):
+        if any(map(_retains_grad, storage.all_alive(chain(trace.results, recorder.seen, lazy_tensors)))):
             return None
     if (order := nodes.execution_order(root)) is None:
         seen.give_up()

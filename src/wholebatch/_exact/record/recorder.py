@@ -1,4 +1,4 @@
-"""Sees every operator that this thread dispatches, and decides whether it is put off, or runs now and whole.
+"""Sees every operator that this thread dispatches, and decides whether it is deferred, or runs now and whole.
 
 It sits below autograd and autocast. So composite functions arrive in parts, casts are explicit, and which gradients
 exist is never its concern.
@@ -39,9 +39,9 @@ from wholebatch._exact.record import (
 )
 from wholebatch._exact.record.cursor import is_plain
 from wholebatch._exact.record.hooks import Hooks
+from wholebatch._exact.record.lazy import Buffer, is_split, mark_of, marks_of, tensors_in
 from wholebatch._exact.record.recording import Recording
 from wholebatch._exact.record.scope import Scope
-from wholebatch._exact.record.standins import Buffer, is_split, mark_of, marks_of, tensors_in
 from wholebatch._exact.record.steps.known import MISS
 from wholebatch._exact.record.trace import constants, makes_a_node
 from wholebatch._exact.rules.operators import Operator, known, operator_of
@@ -318,11 +318,11 @@ class Recorder(Recording):
     def _note_folded(self, rows: Tensor, samples: int) -> None:
         self.folded = weakref.ref(rows), samples
 
-    def _join_backward(self, has_stand_ins: bool) -> None:
+    def _join_backward(self, has_lazy_tensors: bool) -> None:
         found, node = self.pending.backward(), nodes.running()
         if node is None or (found is not None and node in found.ours and found.task == nodes.task()):
             return
-        ours = has_stand_ins or self.pending.deferring or self.scope.ledger.awaits_backward
+        ours = has_lazy_tensors or self.pending.deferring or self.scope.ledger.awaits_backward
         found = backward.passes.get(nodes.task())
         if (ours or self.scope.synchronised) and (found is None or node not in found.ours):
             found = found or backward.Pass(self, True, foreign=not ours)

@@ -1,4 +1,4 @@
-"""The two things that can be done with an operator: put it off, or run it now and whole.
+"""The two things that can be done with an operator: defer it, or run it now and whole.
 
 `Recorder` chooses between them. BatchNorm, recurrent layers and random operators each make several such calls.
 """
@@ -18,9 +18,9 @@ from wholebatch._exact import rules
 from wholebatch._exact.graph.calls import TILED
 from wholebatch._exact.record import deferral, extensions, images, starts, whole
 from wholebatch._exact.record.hooks import Hooks
+from wholebatch._exact.record.lazy import Buffer, LazyTensor, is_split, mark_of, tensors_in
 from wholebatch._exact.record.pending import Pending
 from wholebatch._exact.record.scope import Scope, running_module
-from wholebatch._exact.record.standins import Buffer, StandIn, is_split, mark_of, tensors_in
 from wholebatch._exact.record.trace import makes_a_node
 from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import Operator
@@ -34,7 +34,7 @@ _requires_grad = attrgetter("requires_grad")
 
 
 def _leaving(hooks: Hooks, seen: list[weakref.ref[Tensor]], tensor: Tensor) -> None:
-    """A stand-in becomes real. Inside an `autograd.Function` it has yet to get its node."""
+    """A lazy tensor becomes real. Inside an `autograd.Function` it has yet to get its node."""
     hooks.on_tensor(tensor)
     if tensor.requires_grad or internals.is_inside_autograd_function():
         seen.append(weakref.ref(tensor))
@@ -127,7 +127,7 @@ class Recording(dispatch.Mode):
         return ledger.is_tiled
 
     def view(self, x: Tensor, shape: Sequence[int], strides: Sequence[int] | None = None, offset: int = 0) -> Tensor:
-        """Of a tensor that may be a stand-in, for an operator that is one step of the caller's."""
+        """Of a tensor that may be a lazy tensor, for an operator that is one step of the caller's."""
         mark = mark_of(x)
         function, more = (_VIEW, ()) if strides is None else (_AS_STRIDED, (strides, offset))
         view: Tensor = dispatch.run(function, (x, shape, *more), {}, seen=False)
@@ -136,7 +136,7 @@ class Recording(dispatch.Mode):
     def defer(
         self, operator: Operator, arguments: dict[str, Any], start: Start | None = None, scope: Scope | None = None
     ) -> Any:
-        """Stand-ins for the operator's results, or `NotImplemented` if it must run now."""
+        """Lazy tensors for the operator's results, or `NotImplemented` if it must run now."""
         if operator.rule is None or extensions.state.calls or (self.whole_in and self.whole_in is nodes.running()):
             return NotImplemented
         given = self.pending, scope or self.scope, operator, arguments, start, nodes.task() != self.task
@@ -144,7 +144,7 @@ class Recording(dispatch.Mode):
         return dispatch.under(None, deferral.defer, *given) if dispatch.depth() else deferral.defer(*given)
 
     def call(self, operator: Operator, arguments: dict[str, Any], start: Start | None = None) -> Any:
-        """The operator's results: stand-ins if it can be put off, and otherwise real."""
+        """The operator's results: lazy tensors if it can be deferred, and otherwise real."""
         while (result := self.defer(operator, arguments, start)) is NotImplemented:
             # A table of positions, say, can have been split along the wrong axis. It is enough to make that whole.
             marked = [(mark_of(tensor), tensor) for tensor in tensors_in(arguments.values())]
@@ -191,8 +191,8 @@ class Recording(dispatch.Mode):
 
     def noted(self, result: Any, inputs: Iterable[Tensor]) -> Any:
         """Remembers a real result, if autograd may give it a node. No other: `swap_tensors` refuses what is."""
-        learns = torch.is_grad_enabled() and any(map(_requires_grad, inputs))
-        if learns or internals.is_inside_autograd_function():
+        has_gradients = torch.is_grad_enabled() and any(map(_requires_grad, inputs))
+        if has_gradients or internals.is_inside_autograd_function():
             self.pending.again(Recording._see, self, result)
         return result
 
@@ -210,5 +210,5 @@ class Recording(dispatch.Mode):
         if always or self.pending.used or self.scope.synchronised:
             with dispatch.without_torch_function():
                 for tensor in storage.all_alive(seen):
-                    if type(tensor) is not StandIn:
+                    if type(tensor) is not LazyTensor:
                         self.hooks.on_tensor(tensor)

@@ -15,8 +15,8 @@ from torch import Tensor
 from wholebatch._exact import rules
 from wholebatch._exact.graph.calls import Summed
 from wholebatch._exact.graph.layout import Split
+from wholebatch._exact.record.lazy import is_split, mark_of, tensors_in
 from wholebatch._exact.record.recording import Recording
-from wholebatch._exact.record.standins import is_split, mark_of, tensors_in
 from wholebatch._exact.rules import costs
 from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import Operator

@@ -47,8 +47,10 @@ def values_of(ledger: Ledger, call: Call, inputs: list[Any], numbers: tuple[Any,
     found = [reference() for reference in binding.outputs]
     if any(value is not None and value.maker is None for value in found):
         return None
-    loose = all(value.loose for value in found if value is not None)
-    values = [value or Value(made.layout, binding, loose) for value, made in zip(found, call.made, strict=True)]
+    made_from_constants = all(value.made_from_constants for value in found if value is not None)
+    values = [
+        value or Value(made.layout, binding, made_from_constants) for value, made in zip(found, call.made, strict=True)
+    ]
     binding.outputs = list(map(weakref.ref, values))
     return values
 

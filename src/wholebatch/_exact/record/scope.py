@@ -78,7 +78,7 @@ class Scope:
         self.summed: dict[torch.Size, tuple[int, Split]] = {}  # how the latest to be summed were split, by their shapes
         self.images: dict[tuple[int, ...], None] = {}  # in a step that is tiled, the spatial sizes of its activations
         self.largest_image = self.pinned = 0  # bytes
-        self.buffers: list[weakref.ref[Any]] = []  # behind the stand-ins
+        self.buffers: list[weakref.ref[Any]] = []  # behind the lazy tensors
         self.draws: dict[Any, Any] = {}  # how each state of a generator was drawn from
         self.is_in_a_checkpoint = any(regions.position())
         self.strays: list[Any] = []  # of this step: see `order.Strays`

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from wholebatch._exact.record import deferral, starts
 from wholebatch._exact.record.cursor import Known, Place, Source, guard_for
+from wholebatch._exact.record.lazy import MARK, Buffer
 from wholebatch._exact.record.pending import Pending
 from wholebatch._exact.record.scope import Scope
-from wholebatch._exact.record.standins import MARK, Buffer
 from wholebatch._exact.record.trace import constants
 from wholebatch._exact.rules.operators import Operator
 from wholebatch._torch import flags
@@ -79,7 +79,7 @@ def make(
 
 
 def take(shortcut: Shortcut, pending: Pending, scope: Scope, args: Any, kwargs: dict[str, Any], backward: bool) -> Any:
-    """Stand-ins for the operator's results, or None if anything differs."""
+    """Lazy tensors for the operator's results, or None if anything differs."""
     operator, state, types, are_tensors, are_constants, fixed, names, guard, sources, known, numbers, traced, summed = (
         shortcut
     )
@@ -89,7 +89,7 @@ def take(shortcut: Shortcut, pending: Pending, scope: Scope, args: Any, kwargs: 
     tensors = list(compress(items, are_tensors))
     if not guard(*tensors) or state_of(scope, operator) != state:
         return None
-    marks, values, loose = [], [], True
+    marks, values, made_from_constants = [], [], True
     for tensor, source in zip(tensors, sources):  # noqa: B905 (their types have been counted, and it is quicker)
         marks.append(mark := getattr(storage_of(tensor), MARK, None))
         if source is None:
@@ -99,7 +99,7 @@ def take(shortcut: Shortcut, pending: Pending, scope: Scope, args: Any, kwargs: 
             return None
         elif value.layout is source[0] and tensor.storage_offset() == source[1]:
             values.append(value)
-            loose = loose and value.loose
+            made_from_constants = made_from_constants and value.made_from_constants
         else:
             return None
     pending.cursor.step()
@@ -108,4 +108,4 @@ def take(shortcut: Shortcut, pending: Pending, scope: Scope, args: Any, kwargs: 
         if summed is not None:
             scope.note_sum(summed)
     named = dict(zip(operator.arguments, args, strict=False), **kwargs) if operator.written else kwargs
-    return deferral.bind(pending, scope, known, tensors, marks, numbers, loose, backward, named)
+    return deferral.bind(pending, scope, known, tensors, marks, numbers, made_from_constants, backward, named)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from wholebatch._exact import rules
 from wholebatch._exact.graph.layout import Split, blocks_of, split_of, view_of
+from wholebatch._exact.record.lazy import batch_of, mark_of
 from wholebatch._exact.record.scope import Scope
-from wholebatch._exact.record.standins import batch_of, mark_of
 from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import Operator
 from wholebatch._torch import dispatch, internals, storage

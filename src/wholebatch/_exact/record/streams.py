@@ -1,4 +1,4 @@
-"""Keeps put-off work in order with the user's own CUDA streams.
+"""Keeps deferred work in order with the user's own CUDA streams.
 
 An operator runs later, on whichever stream is current then, and so outside the waits that the user has put around it.
 On the default stream alone that is harmless. Once another is involved, the host waits for the device before and after.

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from wholebatch._exact.graph.calls import Summed
 from wholebatch._exact.record import copies, crops, groups, images
+from wholebatch._exact.record.lazy import batch_of, is_split, mark_of
 from wholebatch._exact.record.recording import Recording
-from wholebatch._exact.record.standins import batch_of, is_split, mark_of
 from wholebatch._exact.rules import making, tiles
 from wholebatch._exact.rules.operators import Operator
 from wholebatch._exact.rules.step import Step

@@ -58,7 +58,7 @@ class Trace:
         return Trace(None if self.first is None else self.last)
 
     def note_operator(self, func: Any, arguments: Sequence[Any], values: Iterable[Value | None]) -> None:
-        """`values` are what the stand-ins among its tensors contain."""
+        """`values` are what the lazy tensors among its tensors contain."""
         if len(self.entries) > _MOST_ENTRIES or internals.has_saved_tensor_hooks():
             return self.forget()
         self.begin()

@@ -13,9 +13,9 @@ from wholebatch._exact.graph.calls import Cost
 from wholebatch._exact.plan.addresses import SMALL
 from wholebatch._exact.record import repeats
 from wholebatch._exact.record.cursor import is_plain
+from wholebatch._exact.record.lazy import CAST_OF, tensors_in
 from wholebatch._exact.record.pending import Pending
 from wholebatch._exact.record.scope import Scope
-from wholebatch._exact.record.standins import CAST_OF, tensors_in
 from wholebatch._exact.rules import costs
 from wholebatch._exact.rules.operators import Operator
 from wholebatch._exact.run import room
@@ -70,7 +70,7 @@ def run(
     if not ours:
         return result
     cost = _FREE
-    if operator.heavy and results and len(inputs) == len(tensors):
+    if operator.is_compute_bound and results and len(inputs) == len(tensors):
         arguments = dict(zip(operator.arguments, args, strict=False), **kwargs)
         call = operator.name, operator.cheap, arguments, results, results[0].device, inputs + results
         cost = dispatch.under(None, costs.cost_of, *call)

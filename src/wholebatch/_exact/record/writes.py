@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from wholebatch._exact.record import batchnorm
+from wholebatch._exact.record.lazy import Buffer, mark_of, tensors_in
 from wholebatch._exact.record.recording import Recording
-from wholebatch._exact.record.standins import Buffer, mark_of, tensors_in
 from wholebatch._exact.record.streams import side_stream
 from wholebatch._exact.rules.operators import Operator
 from wholebatch._kernels.operands import PLAIN

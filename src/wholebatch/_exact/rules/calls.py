@@ -37,7 +37,7 @@ class Argument(NamedTuple):
     position: Position
     view: View
     device: torch.device
-    layout: Layout | None  # that of the value behind a stand-in; None for a real tensor
+    layout: Layout | None  # that of the value behind a lazy tensor; None for a real tensor
 
 
 class Start(NamedTuple):
@@ -56,7 +56,7 @@ class Request(NamedTuple):
     arguments: dict[str, Any]  # with None in place of each tensor
     numbers: tuple[str, ...]  # those arguments whose values the outcome must not depend on
     tensors: tuple[Argument, ...]
-    grain: int  # samples that no plan divides. With 0 or TILED, even one is put off
+    grain: int  # samples that no plan divides. With 0 or TILED, even one is deferred
     start: Start | None
 
 

@@ -55,7 +55,7 @@ def _flops_of(name: str, arguments: Mapping[str, Any], result: Any) -> tuple[int
     return 0, 0
 
 
-def is_heavy(name: str) -> bool:
+def is_compute_bound(name: str) -> bool:
     """Whether its arithmetic or its workspace is worth counting when it runs whole."""
     return name in _LEFT or name in _CONVOLUTIONS or any(x in name for x in ("scaled_dot_product", "loss", "entropy"))
 

@@ -35,7 +35,7 @@ class Operator:
     composite: bool = False  # on some device
     takes_lists: bool = True  # of tensors
     is_multi_tensor: bool = False  # as `_foreach_add_` is
-    heavy: bool = False  # its arithmetic or its workspace is worth counting when it runs whole
+    is_compute_bound: bool = False  # its arithmetic or its workspace is worth counting when it runs whole
     has_flags: bool = False  # switches such as TF32 and determinism may choose its kernel
 
 
@@ -114,6 +114,6 @@ def _describe(function: Any) -> Operator:
         composite=dispatch.is_composite(function, None),
         takes_lists=schema.takes_lists,
         is_multi_tensor=name.startswith("_foreach_"),
-        heavy=costs.is_heavy(name),
+        is_compute_bound=costs.is_compute_bound(name),
         has_flags=not cheap,
     )

@@ -49,7 +49,7 @@ class Guess(NamedTuple):
     program: Program
     bindings: tuple[int, ...]  # for each of its first nodes, a place among the bindings that were there already
     values: tuple[tuple[int, int], ...]  # each slot that was there already, and its place among those values
-    turns: tuple[int, ...]  # for each of its other nodes, the number of calls that were put off before it
+    turns: tuple[int, ...]  # for each of its other nodes, the number of calls that were deferred before it
     launches: tuple[Launch, ...]  # the last is never reached
     wholes: tuple[int, ...]  # the bytes of each large tensor that was made meanwhile by an operator that ran at once
     real: int  # the most that whole tensors came to
@@ -71,8 +71,8 @@ class HeadStart:
         work = Work(older, (), options, ledger)
         self._older = {x.serial: place for place, x in enumerate(older)}
         self._values = {id(value): place for place, value in enumerate(work.values)}
-        limit, learns = ledger.allowance.limit(0), torch.is_grad_enabled()
-        self._key: Hashable = call, work.graph, options, limit, learns, backends.state()
+        limit, has_gradients = ledger.allowance.limit(0), torch.is_grad_enabled()
+        self._key: Hashable = call, work.graph, options, limit, has_gradients, backends.state()
         self.guess: Guess | None = None if self._is_short else ledger.guesses.get(self._key)
         self._runner: Runner | None = None
         self.launched = 0
@@ -84,7 +84,7 @@ class HeadStart:
             self._slots = {slot: work.values[place] for slot, place in self.guess.values}
 
     def see(self, binding: Binding, values: list[Value]) -> bool:
-        """A call has been put off. Returns whether there is now a sweep to `launch`."""
+        """A call has been deferred. Returns whether there is now a sweep to `launch`."""
         turn = self._turns[binding.serial] = len(self._turns)
         guess, bindings, slots = self.guess, self.bindings, self._slots
         if guess is None or guess.turns[len(bindings) - len(guess.bindings)] != turn:

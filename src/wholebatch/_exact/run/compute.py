@@ -1,4 +1,4 @@
-"""From calls that were put off to real tensors: finds the graph, its plan and its program, and runs that."""
+"""From calls that were deferred to real tensors: finds the graph, its plan and its program, and runs that."""
 
 from __future__ import annotations
 

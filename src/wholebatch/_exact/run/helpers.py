@@ -47,7 +47,7 @@ def results_of(returned: Any) -> Sequence[Any]:
 
 
 def conformed(tensor: Tensor, result: Result, name: str) -> Tensor:
-    """`tensor` in the order in memory that its stand-in promised. Nearly always it is so already."""
+    """`tensor` in the order in memory that its lazy tensor promised. Nearly always it is so already."""
     view, strides = result.view, tensor.stride()
     if tensor.shape != view.shape:
         raise WholebatchError(

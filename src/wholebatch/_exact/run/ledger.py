@@ -4,7 +4,7 @@ A step runs from the first operator of a forward to the end of a backward pass, 
 views through one `Exact` do. Three things take memory in it. Whole tensors are counted as they are made, and cannot be
 given back. Stored values can, since each keeps the operator that made it. What a running plan takes, the plan knows.
 
-Stand-ins live just as long as stock's tensors would, so counting them too gives the unsplit step's memory.
+Lazy tensors live just as long as stock's tensors would, so counting them too gives the unsplit step's memory.
 """
 
 from __future__ import annotations
@@ -98,7 +98,7 @@ class Ledger:
         self.steps: Recent[Any] = Recent(_MOST_STEPS)  # see `record.steps`
         self.replay: Callable[[], Any] = lambda: None  # a weak reference, while one of them is being followed
         self.stored: weakref.WeakKeyDictionary[Value, None] = weakref.WeakKeyDictionary()
-        self.standins: list[weakref.ref[Any]] = []
+        self.lazy_tensors: list[weakref.ref[Any]] = []
         self.arenas: dict[torch.device, Arena] = {}
         self._spills: dict[str | None, Spill] = {}
         self.summary: Summary | None = None
@@ -159,7 +159,7 @@ class Ledger:
         self.allowance.budget, self.is_open = budget, True
         if budget is not None:
             self.allowance.limit(0)  # what is free is measured before the step takes any
-        self.standins = [reference for reference in self.standins if (buffer := reference()) and buffer.value]
+        self.lazy_tensors = [reference for reference in self.lazy_tensors if (buffer := reference()) and buffer.value]
         for model in models:
             latest.update(dict.fromkeys(members(model), self))
 
@@ -175,7 +175,7 @@ class Ledger:
 
     def fail(self) -> None:
         """The step is over. What is left of it must not be planned with the next."""
-        self.is_open, self._left, self.standins, self.first_wholes = False, 0, [], {}
+        self.is_open, self._left, self.lazy_tensors, self.first_wholes = False, 0, [], {}
         self.real_peak, self.allowance.owed = 0, (0, "")
         self.drop_head_start()
         self.reservation.close()
@@ -183,7 +183,7 @@ class Ledger:
 
     def live_values(self) -> list[Value]:
         """The split values that autograd or Python may yet ask for."""
-        values = [buffer.value for reference in self.standins if (buffer := reference())]
+        values = [buffer.value for reference in self.lazy_tensors if (buffer := reference())]
         return [value for value in values if value is not None and value.layout.batch and not value.lost]
 
     def drop_head_start(self) -> None:
@@ -269,14 +269,14 @@ class Ledger:
         self.count(made, False)
         setattr(storage.storage_of(copy), _TOKEN, getattr(storage.storage_of(made), _TOKEN, None))
 
-    def note_put_off(self, cost: Cost) -> None:
+    def note_deferred(self, cost: Cost) -> None:
         """An operator that the unsplit step would run now."""
         self.flops += cost.flops
         if (nbytes := self.unsplit.total() + (0 if cost.is_extra else cost.workspace) + cost.fixed) > self.unsplit_peak:
             self.unsplit_peak = nbytes
 
     def note_whole_operator(self, cost: Cost) -> None:
-        self.note_put_off(cost)
+        self.note_deferred(cost)
         self.real_peak = max(self.real_peak, real := self.real.total() + cost.workspace + cost.fixed)
         self.peak = max(self.peak, real + self.stored_bytes)
 

@@ -137,7 +137,9 @@ class Loop:
         except Exception as error:
             line = next((line for frame, line in walk_tb(error.__traceback__) if frame.f_code.co_filename == _FILE), 0)
             if line in body.operators and not isinstance(error, WholebatchError):
-                note = f"Raised by `{body.operators[line]}`, which wholebatch put off. Run without it to find the line."
+                note = (
+                    f"Raised by `{body.operators[line]}`, which wholebatch deferred. Run without it to find the line."
+                )
                 vars(error).setdefault("__notes__", []).append(note)
             raise
 

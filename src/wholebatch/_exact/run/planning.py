@@ -47,7 +47,7 @@ class Planner:
         self._capacity = math.inf  # of the spill
         self._is_tightest = False  # the least plan has been tried
         self._has_emptied = False  # the allocator's cache
-        self._excused = False  # the plan is over the budget, and may be
+        self._may_exceed = False  # the budget, as the plan does
         self._continues = ledger.trains and not moment.ends_backward
         self._refusals = Refusals(options, ledger, moment)
 
@@ -124,7 +124,7 @@ class Planner:
         """Whether the budget will hold for the memory that the allocator reserves."""
         ledger, reservation, added = self._ledger, self._ledger.reservation, program.plan.needs - work.held
         reservation.forget_asked(program)
-        if not reservation.applies(limit) or self._excused or self._moment.alone:
+        if not reservation.applies(limit) or self._may_exceed or self._moment.alone:
             return True
         if self._gaps > limit and not self._is_tightest:  # it has nothing left to give up
             return True
@@ -144,7 +144,7 @@ class Planner:
     def _plan(self, local: Work, due: list[Binding], wanted: Sequence[Value]) -> tuple[Work, Plan]:
         ledger, allowance, moment = self._ledger, self._allowance, self._moment
         budget, real = room.usable(ledger, moment.in_forward), ledger.real.total() + self._gaps
-        reserve = max(allowance.lesson.reserve - real, 0) * (not moment.in_backward)
+        reserve = max(allowance.last_step.reserve - real, 0) * (not moment.in_backward)
         # Finding again that such a step does not fit as it is would take a tenth of one with a new length.
         alike = moment.ends_backward and not local.graph.has_stored and budgeted.likeness(local.graph, budget)
         ample = None if alike and ledger.is_crowded.get(alike) else self._ample(local)
@@ -208,12 +208,12 @@ class Planner:
             refusals.enough = max(least, allowance.reserved(ledger.unsplit_reach))
         elif moment.in_backward and not (self._continues or overdraft):
             refusals.untiled = refusals.enough_without_tiles(step.graph)
-        is_excused = refusals.enough <= allowance.limit(ledger.unsplit_peak) or allowance.excuses(
+        may_exceed = refusals.enough <= allowance.limit(ledger.unsplit_peak) or allowance.may_exceed(
             least, trains=ledger.trains
         )
         if allowance.budget and allowance.budget.share and moment.in_forward:
             allowance.owed = max(allowance.owed, (least, cause))
-        elif overdraft or not is_excused:
+        elif overdraft or not may_exceed:
             tightest = budgeted.plan(future, size, self._limits(found.least)) if is_recorded else found
             is_untried = self._gaps and least <= budget and not (overdraft or self._is_tightest)
             if is_untried and isinstance(tightest, Plan):  # the gaps were those of larger plans
@@ -226,7 +226,7 @@ class Planner:
             owed = overdraft or allowance.owed
             is_known = reserved is not None and allowance.reserved(owed[0]) <= least
             raise refusals.error(*max(owed, (least, cause)), is_known=is_known)
-        space, self._excused = max(found.least, 0 if moment.in_forward else allowance.customary - taken), True
+        space, self._may_exceed = max(found.least, 0 if moment.in_forward else allowance.customary - taken), True
         found = self._remembered(future, size, space, 0)
         assert isinstance(found, Plan)
         return found

@@ -40,7 +40,7 @@ class Refusals:
         if ledger.real_peak > limit:
             gradients = 3 * ledger.largest * (ledger.trains and not self._moment.in_backward)  # that backward will hold
             least, cause = max((least, cause), (ledger.real_peak + gradients, self._whole_cause()))
-        return (least, cause) if least > limit and not allowance.excuses(least, trains=ledger.trains) else None
+        return (least, cause) if least > limit and not allowance.may_exceed(least, trains=ledger.trains) else None
 
     def cause(self, step: Work, shortfall: Shortfall, taken: int) -> str:
         joined = sum(step.values[number].layout.nbytes for number in step.joins)

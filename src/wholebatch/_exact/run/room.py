@@ -41,7 +41,7 @@ def limits_of(options: Options, ledger: Ledger, room: int) -> Limits:
 
 def whole_step(ledger: Ledger, in_forward: bool) -> int:
     """What a share is a share of. In mid-forward, only an earlier step can say how much that is."""
-    return max(ledger.unsplit_peak, ledger.allowance.lesson.unsplit * in_forward)
+    return max(ledger.unsplit_peak, ledger.allowance.last_step.unsplit * in_forward)
 
 
 def usable(ledger: Ledger, in_forward: bool) -> int:

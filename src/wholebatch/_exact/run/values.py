@@ -29,12 +29,22 @@ class Value:
     Under a budget, a value that waits keeps its `maker` too, so that it can be dropped and made again.
     """
 
-    __slots__ = ("__weakref__", "holders", "layout", "loose", "maker", "spilled", "stored", "tensor", "users")
+    __slots__ = (
+        "__weakref__",
+        "holders",
+        "layout",
+        "made_from_constants",
+        "maker",
+        "spilled",
+        "stored",
+        "tensor",
+        "users",
+    )
 
-    def __init__(self, layout: Layout, maker: Binding | None, loose: bool) -> None:
+    def __init__(self, layout: Layout, maker: Binding | None, made_from_constants: bool) -> None:
         self.layout = layout
         self.maker: Binding | None = maker
-        self.loose = loose  # it descends from no layer, only from the likes of `torch.zeros(batch, ...)`
+        self.made_from_constants = made_from_constants  # such as `torch.zeros(batch, ...)`, and by no layer
         self.tensor: Tensor | None = None
         self.stored: Microbatches | None = None  # on the device
         self.spilled: Microbatches | None = None
@@ -51,11 +61,11 @@ class Value:
 
 
 class Binding:
-    """A call that has been put off, with what it was given."""
+    """A call that has been deferred, with what it was given."""
 
     __slots__ = (
-        "__weakref__", "backward", "call", "inputs", "learns", "numbers", "options", "outputs", "parameter", "ran",
-        "seed", "serial",
+        "__weakref__", "backward", "call", "inputs", "numbers", "options", "outputs", "parameter", "ran", "seed",
+        "serial", "weight_gradient_bytes",
     )  # fmt: skip
 
     def __init__(
@@ -66,14 +76,14 @@ class Binding:
         options: Options,
         backward: bool,
         seed: int,
-        learns: int,
+        weight_gradient_bytes: int,
         parameter: int,
     ) -> None:
         self.call, self.numbers, self.options, self.backward, self.seed = call, numbers, options, backward, seed
         self.inputs = inputs  # for each read, a Value or the snapshot of a real tensor
         self.outputs: list[weakref.ref[Value]] = []
         self.serial = next(_serial)
-        self.learns = learns  # bytes of its weights that need a gradient
+        self.weight_gradient_bytes = weight_gradient_bytes
         self.parameter = parameter  # the id of one, by which an error finds the layer
         self.ran = False
         reference = weakref.ref(self)
@@ -81,10 +91,10 @@ class Binding:
             if type(value) is Value:
                 value.users.append(reference)
 
-    def make(self, loose: bool) -> list[Value]:
+    def make(self, made_from_constants: bool) -> list[Value]:
         values = []
         for made in self.call.made:
-            values.append(value := Value(made.layout, self, loose))
+            values.append(value := Value(made.layout, self, made_from_constants))
             self.outputs.append(weakref.ref(value))
         return values
 

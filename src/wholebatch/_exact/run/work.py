@@ -63,11 +63,15 @@ class Work:
             for reference in binding.outputs:
                 value = reference()
                 reads.append(None if value is None or value.maker is None else numbers.setdefault(value, len(numbers)))
-            learns = 0
-            if binding.learns and binding.parameter not in weights:  # one that a loop uses again has one gradient
-                learns = binding.learns
+            weight_gradient_bytes = 0
+            if (
+                binding.weight_gradient_bytes and binding.parameter not in weights
+            ):  # one that a loop uses again has one gradient
+                weight_gradient_bytes = binding.weight_gradient_bytes
                 weights.add(binding.parameter)
-            nodes.append((binding.call, binding.options.microbatch, binding.backward, binding.ran, learns, *reads))
+            nodes.append(
+                (binding.call, binding.options.microbatch, binding.backward, binding.ran, weight_gradient_bytes, *reads)
+            )
         return tuple(nodes)
 
     def _slots(self, asked: set[Value], options: Options, ledger: Ledger) -> tuple[Any, ...]:
@@ -103,7 +107,9 @@ def _graph(nodes: tuple[Any, ...], slots: tuple[Any, ...], joins: tuple[Any, ...
     return Graph(tuple(found), tuple(values)), sum(slot.nbytes for slot in values if slot.held)
 
 
-def _node(call: Call, microbatch: int | None, backward: bool, ran: bool, learns: int, *numbers: int | None) -> Node:
+def _node(
+    call: Call, microbatch: int | None, backward: bool, ran: bool, weight_gradient_bytes: int, *numbers: int | None
+) -> Node:
     reads, made, cost, overwrites = numbers[: len(call.reads)], numbers[len(call.reads) :], call.cost, None
     for how, number in zip(call.made, made, strict=True):
         if number is not None:
@@ -111,7 +117,7 @@ def _node(call: Call, microbatch: int | None, backward: bool, ran: bool, learns:
         elif how.layout.batch:  # nobody wants it, but the kernel makes it
             cost = cost._replace(workspace=cost.workspace + how.layout.nbytes)
     inputs, outputs = (tuple(number for number in side if number is not None) for side in (reads, made))
-    traits = call.cheap, backward, ran, call.ordered, cost, overwrites, call.role, learns
+    traits = call.cheap, backward, ran, call.ordered, cost, overwrites, call.role, weight_gradient_bytes
     pairs = zip(call.reads, reads, strict=True)
     halos = tuple((number, *halo) for read, number in pairs if number is not None and (halo := _halo(call, read)))
     tiles = call.batch > 0 and (call.grain == TILED or any(read.reach for read in call.reads)), halos

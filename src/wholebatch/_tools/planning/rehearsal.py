@@ -21,9 +21,9 @@ from wholebatch._exact.plan.budget import Budget
 from wholebatch._exact.plan.forecast import with_future
 from wholebatch._exact.plan.plans import Plan, Shortfall
 from wholebatch._exact.record import images
+from wholebatch._exact.record.lazy import Buffer, is_split, mark_of
 from wholebatch._exact.record.pending import Pending
 from wholebatch._exact.record.recorder import current
-from wholebatch._exact.record.standins import Buffer, is_split, mark_of
 from wholebatch._exact.run import room
 from wholebatch._exact.run.ledger import Ledger
 from wholebatch._exact.run.values import ancestors
@@ -75,7 +75,9 @@ class _Unrun(Pending):
                 f"the step needs a tensor's values {self.scope.place()}, so it cannot be planned without being run. "
                 "Run it under wholebatch.exact, and print wholebatch.explain(model)."
             )
-        wanted = [buffer.value for buffer in buffers if buffer.value is not None and not buffer.value.loose]
+        wanted = [
+            buffer.value for buffer in buffers if buffer.value is not None and not buffer.value.made_from_constants
+        ]
         raise _Recorded(Work(ancestors(wanted, self.due()), wanted, self.scope.options, self.scope.ledger))
 
 
@@ -91,9 +93,9 @@ class _Ledger(Ledger):
         self._for_a_gpu = for_a_gpu
         self.costs: list[Cost] = []  # of the unsplit step's operators
 
-    def note_put_off(self, cost: Cost) -> None:
+    def note_deferred(self, cost: Cost) -> None:
         self.costs.append(cost)
-        super().note_put_off(_on_a_gpu(cost) if self._for_a_gpu else cost)
+        super().note_deferred(_on_a_gpu(cost) if self._for_a_gpu else cost)
 
 
 class Rehearsal:
@@ -110,7 +112,7 @@ class Rehearsal:
             recorder: Any = current()
             recorder.pending, self._scope = _Unrun(recorder.scope, recorder.pending.leaving), recorder.scope
             outputs = [y for y in step.forward(step.batch) if y.requires_grad]
-            if not (outputs and recorder.pending.used and self._ledger.standins):
+            if not (outputs and recorder.pending.used and self._ledger.lazy_tensors):
                 raise WholebatchError("nothing can be split. That takes a layer whose result has a gradient.")
             self._forward = self._forecast(recorder.pending, outputs)
             loss: Any = sum(y.square().mean() if y.dim() else y for y in outputs)

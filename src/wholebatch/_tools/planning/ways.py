@@ -20,7 +20,7 @@ from wholebatch._tools.planning.rehearsal import Outcome, Rehearsal, Rehearsals,
 # Seconds of the host's, fitted to the steps that were measured on an H100: see docs/benchmarks.md.
 _STOCK_CALL, _CHECKPOINTED_CALL, _RECORDED_CALL, _LAUNCH, _DRAW = 28e-6, 47e-6, 205e-6, 43e-6, 150e-6
 _HALO_LAUNCHES = 4
-_FUSED = 0.5  # of a light operator's traffic and launch that is left when it shares a kernel
+_FUSED = 0.5  # of a pointwise operator's traffic and launch that is left when it shares a kernel
 _RESERVED, _RESERVED_AGAIN = 1.12, 1.2  # what CUDA's allocator takes over what a step holds: stock, and checkpointed
 _GAPS = 0.92  # of a budget that plans are left with, once the allocator's gaps are allowed for
 

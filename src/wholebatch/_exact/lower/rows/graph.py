@@ -13,8 +13,8 @@ import torch
 
 from wholebatch._exact.graph.nodes import Graph, Node, Slot
 from wholebatch._exact.graph.recent import Recent
-from wholebatch._exact.lower.light import light_of
 from wholebatch._exact.lower.operands import call_of
+from wholebatch._exact.lower.pointwise import pointwise_of
 from wholebatch._exact.lower.rows import patterns
 from wholebatch._exact.lower.rows.groups import Group, Grouper
 from wholebatch._exact.lower.rows.kernels import Prepare, emptied, node_of
@@ -90,8 +90,8 @@ def _candidates(graph: Graph, on: Callable[[torch.device], Prepare | None]) -> d
         linked = [first]
         for index in linked:
             linked += [x for value in nodes[index].inputs + nodes[index].outputs for x in touching.pop(value, ())]
-        lights = (light_of(call_of(nodes[index])) for index in linked)
-        if linked[1:] and norms.isdisjoint(linked) and any(x is None or len(x.shape) < 4 for x in lights):
+        forms = (pointwise_of(call_of(nodes[index])) for index in linked)
+        if linked[1:] and norms.isdisjoint(linked) and any(x is None or len(x.shape) < 4 for x in forms):
             found.update(linked)
     return {index: how for index, how in hows.items() if index in found}
 

@@ -1,9 +1,10 @@
 """A step that repeats an earlier one is not recorded again.
 
 `notes` writes down a step while it is recorded, as one small Python function for each operator of its forward. `replay`
-calls those in a later step. Each checks its operator's arguments and returns stand-ins, and makes none of the objects
-that a plan would need. If the step ends as that one did, its program is simply run again. As soon as anything differs,
-the replay *catches up*: it makes those objects after all, and the recorder carries on as if it had seen every operator.
+calls those in a later step. Each checks its operator's arguments and returns lazy tensors, and makes none of the
+objects that a plan would need. If the step ends as that one did, its program is simply run again. As soon as anything
+differs, the replay *catches up*: it makes those objects after all, and the recorder carries on as if it had seen every
+operator.
 """
 
 from __future__ import annotations
@@ -15,8 +16,8 @@ import torch
 from torch import Tensor
 
 from wholebatch._exact.record import extensions
+from wholebatch._exact.record.lazy import tensors_in
 from wholebatch._exact.record.recording import Recording
-from wholebatch._exact.record.standins import tensors_in
 from wholebatch._exact.record.steps import progress
 from wholebatch._exact.record.steps.known import MISS, History
 from wholebatch._exact.record.steps.notes import StepNotes
@@ -32,7 +33,7 @@ def may_begin(recorder: Recording) -> bool:
     pending, scope, ledger = recorder.pending, recorder.scope, recorder.scope.ledger
     if pending.updates or scope.unsplit or scope.trace.calls or scope.is_in_a_checkpoint or pending.backward():
         return False
-    if extensions.state.calls:  # which would be handed stand-ins
+    if extensions.state.calls:  # which would be handed lazy tensors
         return False
     is_alone = not (ledger.stored or ledger.head_start or ledger.replay() or scope.crosses_streams)
     return ledger.is_open and is_alone and bool(recorder.is_open()) and not internals.is_transforming()

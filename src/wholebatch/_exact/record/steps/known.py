@@ -1,6 +1,6 @@
 """A step that has been written down. It holds no tensor and no module.
 
-Its calls, values, stand-ins and their storages are each numbered in the order in which they are made.
+Its calls, values, lazy tensors and their storages are each numbered in the order in which they are made.
 """
 
 from __future__ import annotations
@@ -71,7 +71,7 @@ class KnownStep:
     operators: list[KnownOperator]
     calls: list[Deferred]
     repeatable: set[int]  # the calls that were made inside an `autograd.Function`
-    storages: list[int]  # for each stand-in
+    storages: list[int]  # for each lazy tensor
     contents: list[tuple[int, int]]  # a storage, and the value that it comes to contain
     entries: list[Any]  # the trace's, from before the first operator too
     earlier: int  # how many those are

@@ -14,9 +14,9 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec
 from wholebatch._exact.lower.program import Program
 from wholebatch._exact.record import recognition
 from wholebatch._exact.record.known import Deferred, Replay
+from wholebatch._exact.record.lazy import Buffer
 from wholebatch._exact.record.recognition import Seen
 from wholebatch._exact.record.recording import Recording
-from wholebatch._exact.record.standins import Buffer
 from wholebatch._exact.record.steps import progress
 from wholebatch._exact.record.steps.known import Ending, History, KnownOperator, KnownStep, Output, Position
 from wholebatch._exact.record.steps.operators import Numbering, OperatorNotes
@@ -112,7 +112,7 @@ class StepNotes:
         self._calls[binding] = len(known.calls)
         if repeats:
             known.repeatable.add(len(known.calls))
-        traits = binding.numbers, None, binding.learns, binding.parameter, values[0].loose
+        traits = binding.numbers, None, binding.weight_gradient_bytes, binding.parameter, values[0].made_from_constants
         known.calls.append(Deferred(binding.call, inputs, *traits, self._count))
         for value in values:
             self._values[value], self._count = self._count, self._count + 1
@@ -180,7 +180,7 @@ class StepNotes:
 
     @_or_stop
     def computed(self, left: Sequence[Buffer]) -> None:
-        """Those stand-ins could still be asked for."""
+        """Those lazy tensors could still be asked for."""
         (seen, _, conditions), ran, scope = present(self._backward), present(self._ran), self.recorder.scope
         require(not left and len(scope.ledger.computations) == 1)
         program = (computation := scope.ledger.computations[0]).program

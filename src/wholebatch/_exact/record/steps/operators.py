@@ -1,7 +1,7 @@
 """Writes one operator of a known step as Python: the checks of its arguments, and what the recorder then did.
 
 Every real tensor that the recorder uses must be one of the arguments, or come from a function that it has asked to have
-called again. Every stand-in among the arguments must be the very object that an earlier operator returned.
+called again. Every lazy tensor among the arguments must be the very object that an earlier operator returned.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from wholebatch._exact.graph.layout import View, view_of
 from wholebatch._exact.record.cursor import guard_for
 from wholebatch._exact.record.known import Given
+from wholebatch._exact.record.lazy import Buffer, LazyTensor, mark_of
 from wholebatch._exact.record.recording import Recording
-from wholebatch._exact.record.standins import Buffer, StandIn, mark_of
 from wholebatch._exact.record.steps.source import Source
 from wholebatch._exact.record.tracing import ByIdentity, require
 from wholebatch._exact.rules.operators import Operator
@@ -45,7 +45,7 @@ class OperatorNotes:
     def __init__(self, recorder: Recording, numbering: Numbering) -> None:
         self._recorder, self._numbering, self.source = weakref.ref(recorder), numbering, Source()
         self._names, self._count = ByIdentity[str](), 0
-        self._stand_ins: list[tuple[weakref.ref[Buffer], str, View]] = []
+        self._lazy_tensors: list[tuple[weakref.ref[Buffer], str, View]] = []
         self._flags: flags.Flags = ()
         self._others: list[tuple[Any, str]] = []  # results that are not single tensors, and may depend on values
 
@@ -70,7 +70,7 @@ class OperatorNotes:
             if type(mark := mark_of(item)) is Buffer:
                 back = source.constant(self._numbering.tensors[item] - len(self._numbering.storages))
                 source.misses_if(f"{name} is None or {name} is not step.tensors[{back}]()")  # as if it had gone
-                self._stand_ins.append((weakref.ref(mark), name, view_of(item)))
+                self._lazy_tensors.append((weakref.ref(mark), name, view_of(item)))
             else:
                 real[name] = item
         elif item is None or type(item) is bool or isinstance(item, _SETTINGS):
@@ -98,7 +98,7 @@ class OperatorNotes:
 
     def _check_real(self, operator: Operator, real: dict[str, Tensor]) -> None:
         source, tensors, recorder = self.source, list(real.values()), self._recorder()
-        require(all(type(x) in (Tensor, nn.Parameter, StandIn) for x in tensors))
+        require(all(type(x) in (Tensor, nn.Parameter, LazyTensor) for x in tensors))
         require(all(x.layout is torch.strided and not x.is_nested for x in tensors))
         kinds = ((type(x), view_of(x)._replace(offset=0), x.device, x.requires_grad, x.is_inference()) for x in tensors)
         require(guard := self._numbering.guards.setdefault((operator, *kinds), guard_for(operator, tensors)))
@@ -145,14 +145,14 @@ class OperatorNotes:
 
     def buffers(self) -> list[Buffer]:
         """Those that it may have given a value."""
-        return [buffer for reference, _, _ in self._stand_ins if (buffer := reference()) is not None]
+        return [buffer for reference, _, _ in self._lazy_tensors if (buffer := reference()) is not None]
 
     def _call(self, function: Callable[..., Any], args: Sequence[Any]) -> str:
         return f"{self.source.constant(function)}({', '.join(map(self._operand, args))})"
 
     def _operand(self, item: Any) -> str:
         if isinstance(item, Tensor):
-            return self._names.get(item) or self._stand_in(item)
+            return self._names.get(item) or self._lazy_tensor(item)
         if type(item) in (list, tuple):
             parts = "".join(f"{self._operand(part)}, " for part in item)
             return f"[{parts}]" if type(item) is list else f"({parts})"
@@ -172,25 +172,25 @@ class OperatorNotes:
             for place, part in enumerate(result):
                 self._name_results(part, f"{name}[{place}]")
 
-    def _stand_in(self, tensor: Tensor) -> str:
+    def _lazy_tensor(self, tensor: Tensor) -> str:
         """One that this operator has made, on a new storage or as a view."""
         buffer, view, numbering, recorder = mark_of(tensor), view_of(tensor), self._numbering, self._recorder()
         require(type(buffer) is Buffer and buffer.value is not None and recorder and buffer.scope is recorder.scope)
-        require(type(tensor) is StandIn and numbering.tensors.get(tensor) is None and not any(view[4:]))
+        require(type(tensor) is LazyTensor and numbering.tensors.get(tensor) is None and not any(view[4:]))
         name = self._names[tensor] = self._new_name()
         if numbering.buffers.get(buffer) is None:
             numbering.buffers[buffer], numbering.count = numbering.count, numbering.count + 1
             device, nbytes = buffer.value.layout.device, storage.storage_of(tensor).nbytes()
             described = storage.description(tuple(view.shape), view.strides, view.dtype, device, view.offset)
             self.source.add(
-                f"{name} = step.stand_in({', '.join(map(self.source.constant, (described, device, nbytes)))})"
+                f"{name} = step.lazy_tensor({', '.join(map(self.source.constant, (described, device, nbytes)))})"
             )
         else:
-            bases = [(other, its) for reference, other, its in self._stand_ins if reference() is buffer]
+            bases = [(other, its) for reference, other, its in self._lazy_tensors if reference() is buffer]
             require(bases and bases[0][1].dtype is view.dtype)
             place = tuple(view.shape), view.strides, view.offset - bases[0][1].offset
             self.source.add(f"{name} = step.view({bases[0][0]}, {', '.join(map(self.source.constant, place))})")
-        self._stand_ins.append((weakref.ref(buffer), name, view))
+        self._lazy_tensors.append((weakref.ref(buffer), name, view))
         numbering.tensors[tensor] = len(numbering.storages)
         numbering.storages.append(numbering.buffers[buffer])
         return name

@@ -1,4 +1,4 @@
-"""Follows a known step. Its stand-ins' storages carry the replay itself, in place of a `Buffer` each."""
+"""Follows a known step. Its lazy tensors' storages carry the replay itself, in place of a `Buffer` each."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from torch import Tensor
 
 from wholebatch._exact.record import collector, recognition, repeats, snapshots, updates
 from wholebatch._exact.record.known import Given, Replay, bound
+from wholebatch._exact.record.lazy import MARK, NOT_COMPUTED, Buffer, LazyTensor, Replayed
 from wholebatch._exact.record.recording import Recording
-from wholebatch._exact.record.standins import HOLLOW, MARK, Buffer, Replayed, StandIn
 from wholebatch._exact.record.steps import progress
 from wholebatch._exact.record.steps.known import MISS, Ending, History, KnownStep, Output, Position
 from wholebatch._exact.run import ahead
@@ -80,17 +80,17 @@ class StepReplay(Replayed):
     def snapshot(self, tensor: Tensor, saved: bool) -> Tensor:
         return self.pending.snapshots.take(tensor, self._scope, False, True, saved)
 
-    def stand_in(self, described: Any, device: torch.device, nbytes: int) -> Tensor:
-        tensor, hollow = storage.hollow(described, device, nbytes, HOLLOW)
-        setattr(hollow, MARK, self)
-        tensor.__class__ = StandIn
-        self._storages.append(weakref.ref(hollow))
+    def lazy_tensor(self, described: Any, device: torch.device, nbytes: int) -> Tensor:
+        tensor, memory = storage.without_storage(described, device, nbytes, NOT_COMPUTED)
+        setattr(memory, MARK, self)
+        tensor.__class__ = LazyTensor
+        self._storages.append(weakref.ref(memory))
         self.tensors.append(weakref.ref(tensor))
         return tensor
 
     def view(self, base: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], further: int) -> Tensor:
         tensor = storage.reinterpreted(base, shape, strides, further)
-        tensor.__class__ = StandIn
+        tensor.__class__ = LazyTensor
         self.tensors.append(weakref.ref(tensor))
         return tensor
 
@@ -114,12 +114,12 @@ class StepReplay(Replayed):
 
     def _catch_up(self) -> None:
         position, pending, scope, known = self._position, self.pending, self._scope, self._known
-        is_first = pending.replay is self  # it is done again if Ctrl-C has left some stand-ins out
+        is_first = pending.replay is self  # it is done again if Ctrl-C has left some lazy tensors out
         self._stop()
         if position is not None and self.given:
             self._make_objects(position, is_first)
-        for _, hollow, tensors in self._alive():  # an operator that was interrupted has made them
-            pending.adopt(Value(known.calls[0].call.made[0].layout, None, False), scope, False, hollow, tensors)
+        for _, memory, tensors in self._alive():  # an operator that was interrupted has made them
+            pending.adopt(Value(known.calls[0].call.made[0].layout, None, False), scope, False, memory, tensors)
         self.given, self._start, self._backward = [], None, None
 
     def _make_objects(self, position: Position, is_first: bool) -> None:
@@ -139,9 +139,9 @@ class StepReplay(Replayed):
             if number in known.repeatable:
                 repeats.note(scope.ledger, binding)
         contents = dict(known.contents[: position.contents])
-        for number, hollow, tensors in self._alive():
+        for number, memory, tensors in self._alive():
             if number in contents:
-                pending.adopt(values[contents[number]], scope, False, hollow, tensors)
+                pending.adopt(values[contents[number]], scope, False, memory, tensors)
         if is_first:
             self.note_last_node()
             self._trace.extend(known.entries[known.earlier : position.entries], self.given[: position.calls], values)
@@ -157,8 +157,8 @@ class StepReplay(Replayed):
             if number in found:
                 found[number].append(reference)
         for number, tensors in found.items():
-            if getattr(hollow := storage.alive(self._storages[number]), MARK, None) is self:
-                yield number, hollow, tensors
+            if getattr(memory := storage.alive(self._storages[number]), MARK, None) is self:
+                yield number, memory, tensors
 
     # Going on to the end.
 
@@ -193,8 +193,8 @@ class StepReplay(Replayed):
         progress.restore(self._scope, ending.progress)
         self._scope.ledger.computations.append(ending.computation)
         taken = self.pending.take_updates()
-        for number, hollow, tensors in alive:
-            Buffer(self.pending, self._scope, None, False, hollow, tensors).become(_of(ending.storages[number], runner))
+        for number, memory, tensors in alive:
+            Buffer(self.pending, self._scope, None, False, memory, tensors).become(_of(ending.storages[number], runner))
         backward.take_gradients({key: _of(output, runner) for key, output in ending.gradients.items()})
         self.given, self._start, self._backward, runner = [], None, None, None
         updates.make(taken)

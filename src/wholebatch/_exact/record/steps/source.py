@@ -1,6 +1,6 @@
 """The Python function that stands for one operator of a known step.
 
-Stand-ins are counted back from the latest, so the same operator in every layer is one function, which stays in the
+Lazy tensors are counted back from the latest, so the same operator in every layer is one function, which stays in the
 processor's cache. With its constants written out, a convolution's is:
 
     def operator(step, args, kwargs):
@@ -9,7 +9,7 @@ processor's cache. With its constants written out, a convolution's is:
         if a0 is None or a0 is not step.tensors[-1]() or a2 is not None or a3 != [1, 1] or ...: return MISS
         if not guard(a1) or getattr(storage_of(a1), MARK, None) is not None or flags() != (...): return MISS
         step.given.append(Given(Call(...), [None, step.snapshot(a1, False)], (), 0, 0))
-        x2 = step.stand_in({"size": (256, 64, 56, 56), ...}, cuda, 102760448)
+        x2 = step.lazy_tensor({"size": (256, 64, 56, 56), ...}, cuda, 102760448)
         return x2
 """
 
@@ -22,7 +22,7 @@ from typing import Any
 import torch
 
 from wholebatch._exact.record.known import Given
-from wholebatch._exact.record.standins import MARK
+from wholebatch._exact.record.lazy import MARK
 from wholebatch._exact.record.steps.known import MISS
 from wholebatch._torch import dispatch, storage
 

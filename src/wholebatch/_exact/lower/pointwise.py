@@ -35,7 +35,7 @@ class Input(NamedTuple):
     source: Any = None  # the index of a read. For a number, its name among the call's numbers, or else its value
 
 
-class Light(NamedTuple):
+class Pointwise(NamedTuple):
     name: str  # as a formula has it
     shape: Sizes  # of the whole batch
     axis: int  # of the samples, or of a tile's rows
@@ -54,7 +54,7 @@ def is_planar(view: View) -> bool | None:
     return None
 
 
-def light_of(call: Call) -> Light | None:
+def pointwise_of(call: Call) -> Pointwise | None:
     name = "cast" if call.name in _CASTS else call.name.removeprefix("batch_norm_")
     if call.arguments.get("approximate") == "tanh":
         name = name.replace("gelu", "gelu_tanh")
@@ -95,7 +95,7 @@ def light_of(call: Call) -> Light | None:
         else:
             return None
     spreads = all(kind in (GATE, NUMBER) for kind, _ in inputs)
-    return Light(name, shape, split.axis, None if spreads else planar, tuple(inputs), planar)
+    return Pointwise(name, shape, split.axis, None if spreads else planar, tuple(inputs), planar)
 
 
 def _kind(key: str, read: Read, shape: Sizes, planar: bool, axis: int) -> str | None:

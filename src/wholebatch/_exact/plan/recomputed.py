@@ -1,4 +1,4 @@
-"""Finds the values that are never worth keeping where light operators are fused.
+"""Finds the values that are never worth keeping where pointwise operators are fused.
 
 Under autocast, GroupNorm reads a float32 copy of a 16-bit convolution, and ReLU saves a float32 result. Whichever
 kernel wants either can compute it from the convolution's output, in less time than it would take to load.
@@ -14,21 +14,21 @@ from wholebatch._kernels import formula
 _LONGEST = 5  # operators, so that they and their readers are still one kernel
 _FUSED = {*formula.OPERATORS, *formula.SUMS, "_to_copy"}
 
-Fleeting = dict[int, frozenset[int]]  # each value, with those that are kept in its place
+CheaperToRecompute = dict[int, frozenset[int]]  # each value, with those that are kept in its place
 
 
 def _is_fused(node: Node) -> bool:
     return node.batch > 0 and node.call is not None and node.call.name.removeprefix("batch_norm_") in _FUSED
 
 
-def fleeting_in(graph: Graph, tied: Collection[int], fuses: bool) -> Fleeting:
+def cheaper_to_recompute_in(graph: Graph, tied: Collection[int], fuses: bool) -> CheaperToRecompute:
     """`tied` are never kept either, whatever that costs."""
     if not (fuses or tied):
         return {}
     nodes, slots = graph.nodes, graph.slots
     batches = {value: node.batch for node in nodes for value in node.outputs}
     loaded = {x for node in nodes for x in node.inputs if not _is_fused(node) or node.batch != batches.get(x)}
-    found: Fleeting = {}
+    found: CheaperToRecompute = {}
     steps: dict[int, set[int]] = {}
     for node in nodes:
         is_fused = fuses and _is_fused(node)

@@ -1,6 +1,6 @@
 """Tensors that hold no memory until something reads them, and then become ordinary where they stand.
 
-A stand-in is an ordinary tensor, of the right shape, strides and device, on a storage with no memory. So autograd,
+A lazy tensor is an ordinary tensor, of the right shape, strides and device, on a storage with no memory. So autograd,
 views, version counters and hooks are PyTorch's own. The storage carries a `Buffer`, which says what it would contain.
 To make it real, each tensor on that storage is given real `.data`: it stays the same object with the same history.
 
@@ -28,7 +28,7 @@ from wholebatch._torch import dispatch, nodes, storage
 
 MARK = "_wholebatch"  # on a storage: its Buffer or, for a real one, the Keeper that has yet to update it
 CAST_OF = "_wholebatch_cast_of"  # on the storage of a weight's cast: the id of the weight, by which its layer is named
-HOLLOW = (
+NOT_COMPUTED = (
     "this code read the memory of a tensor that wholebatch.exact had not computed yet. Call .data_ptr() on the tensor "
     "first, which computes it whole."
 )
@@ -58,7 +58,7 @@ _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class Keeper(Protocol):
-    """Whoever has put the work off."""
+    """Whoever has deferred the work."""
 
     leaving: Callable[[Tensor], None]
 
@@ -115,13 +115,13 @@ class Buffer:
     __slots__ = ("__weakref__", "_storage", "backward", "keeper", "real", "scope", "tensors", "value")
 
     def __init__(
-        self, keeper: Keeper, scope: Scope, value: Value | None, backward: bool, hollow: Any, tensors: list[Any]
+        self, keeper: Keeper, scope: Scope, value: Value | None, backward: bool, memory: Any, tensors: list[Any]
     ) -> None:
-        """`tensors` are weak references to those on the storage `hollow`. The caller adds this to the holders."""
+        """`tensors` are weak references to those on the storage `memory`. The caller adds this to the holders."""
         self.keeper, self.scope, self.backward, self.value = keeper, scope, backward, value
         self.real: Tensor | None = None
-        self._storage, self.tensors = weakref.ref(hollow), tensors
-        setattr(hollow, MARK, self)
+        self._storage, self.tensors = weakref.ref(memory), tensors
+        setattr(memory, MARK, self)
 
     def hold(self, value: Value | None) -> None:
         """`value` is now what the storage contains."""
@@ -133,22 +133,22 @@ class Buffer:
 
     def track(self, tensor: Tensor) -> Tensor:
         if type(tensor) is Tensor:
-            tensor.__class__ = StandIn
+            tensor.__class__ = LazyTensor
         self.tensors.append(weakref.ref(tensor))
         return tensor
 
     def _has_strangers(self) -> bool:
         """`parameter.data = x` and a few like it put a tensor on the storage without any operator."""
-        hollow = storage.alive(self._storage)
-        return hollow is not None and storage.tensors_on(hollow) > len(storage.all_alive(self.tensors))
+        memory = storage.alive(self._storage)
+        return memory is not None and storage.tensors_on(memory) > len(storage.all_alive(self.tensors))
 
     def is_reachable(self) -> bool:
         """Whether Python can get at it other than through a backward pass."""
         return any(map(storage.is_held_by_python, self.tensors)) or self._has_strangers()
 
     def become(self, real: Tensor) -> None:
-        tensors, hollow = storage.all_alive(self.tensors), storage.alive(self._storage)
-        if hollow is not None and storage.tensors_on(hollow) > len(tensors):  # see `_has_strangers`
+        tensors, memory = storage.all_alive(self.tensors), storage.alive(self._storage)
+        if memory is not None and storage.tensors_on(memory) > len(tensors):  # see `_has_strangers`
             tensors = [x for x in gc.get_objects() if issubclass(type(x), Tensor) and mark_of(x) is self]
         self.real = real
         self.hold(None)
@@ -178,7 +178,7 @@ class Buffer:
 
 
 def unguard(tensor: Tensor) -> None:
-    if type(tensor) is StandIn:
+    if type(tensor) is LazyTensor:
         tensor.__class__ = Tensor  # type: ignore[assignment]
 
 
@@ -201,7 +201,7 @@ def make_real(items: Any) -> None:
 
 def _with_subclasses_on(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Hooks and custom functions would inherit a switch that turns `__torch_function__` off for a backward pass."""
-    roots = [tensor for tensor in tensors_in((args, list(kwargs.values()))) if type(tensor) is StandIn]
+    roots = [tensor for tensor in tensors_in((args, list(kwargs.values()))) if type(tensor) is LazyTensor]
     try:
         for tensor in roots:
             unguard(tensor)
@@ -209,7 +209,7 @@ def _with_subclasses_on(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     finally:
         for tensor in roots:
             if mark_of(tensor) is not None:
-                tensor.__class__ = StandIn
+                tensor.__class__ = LazyTensor
 
 
 @functools.lru_cache(maxsize=4096)
@@ -224,13 +224,13 @@ def _called(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
             return func(*args, **kwargs)
         except RuntimeError as error:
-            if not storage.is_hollow_error(error, HOLLOW):
+            if not storage.is_missing_storage(error, NOT_COMPUTED):
                 raise
         make_real((args, list(kwargs.values())))  # a function written in C++ reads the memory itself
         return dispatch.run(func, args, kwargs)
 
 
-class StandIn(storage.Ordinary):
+class LazyTensor(storage.Ordinary):
     @classmethod
     @dispatch.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -253,7 +253,7 @@ class StandIn(storage.Ordinary):
         if name == "register_hook":
             with dispatch.without_subclasses():
                 nodes.note_hook(args[0].grad_fn)
-        if types != _ALONE and (others := tuple(kind for kind in types if kind not in (StandIn, Tensor))):
+        if types != _ALONE and (others := tuple(kind for kind in types if kind not in (LazyTensor, Tensor))):
             return others[0].__torch_function__(func, others, args, kwargs)
         if name in ("backward", "grad"):
             return _with_subclasses_on(func, args, kwargs)
@@ -271,7 +271,7 @@ class StandIn(storage.Ordinary):
         return self.as_subclass(cls)
 
 
-_ALONE = (StandIn,)
+_ALONE = (LazyTensor,)
 
 
 def _reading(name: str) -> Callable[..., Any]:
@@ -286,4 +286,4 @@ def _reading(name: str) -> Callable[..., Any]:
 
 for _name in READS:
     if hasattr(Tensor, _name):
-        setattr(StandIn, _name, _reading(_name))
+        setattr(LazyTensor, _name, _reading(_name))
