@@ -5,7 +5,6 @@ theme:
 use_directory_urls: false
 docs_dir: build/manual  # which docs/build.py fills
 markdown_extensions:
-  - pymdownx.snippets: {check_paths: true}
   - pymdownx.superfences
   - toc: {permalink: true}
 plugins:

@@ -24,7 +24,7 @@ PROGRAMS = [
 FRAGMENTS = [
     pytest.param(code, id=f"{page.name}-{i}")
     for page in PAGES
-    for i, code in enumerate(re.findall(r"```python\n(?!import |--8<--)(.*?)```", page.read_text(), re.DOTALL))
+    for i, code in enumerate(re.findall(r"```python\n(?!import )(.*?)```", page.read_text(), re.DOTALL))
 ]
 PUBLIC = [f"wholebatch.{name}" for name in wb.__all__ if name != "compat"]
 PUBLIC += [f"wholebatch.compat.{name}" for name in wb.compat.__all__]
@@ -44,6 +44,14 @@ def test_a_public_name_is_documented_and_its_examples_run(path):
     found = doctest.DocTestFinder().find(item, module=False, globs={"torch": torch, "nn": nn, "wb": wb})
     failed, attempted = map(sum, zip(*map(doctest.DocTestRunner().run, found), strict=True))
     assert attempted > failed == 0
+
+
+def test_each_recipe_in_the_manual_is_the_marked_part_of_its_program():
+    page = (ROOT / "docs" / "recipes.md").read_text()
+    recipes = re.findall(r"\(\.\./(examples/\w+\.py)\)\.\n\n```py\n(.*?)```", page, re.DOTALL)
+    assert len(recipes) == page.count("```py") > 0
+    for file, code in recipes:
+        assert f"[start:recipe]\n{code}# --8<-- [end:recipe]" in (ROOT / file).read_text(), file
 
 
 @pytest.mark.filterwarnings("ignore")
