@@ -5,6 +5,7 @@ import gc
 
 import pytest
 import torch
+import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import nullgpu
@@ -243,3 +244,20 @@ def test_tiles_keep_to_the_memory_that_is_reserved_and_never_wait(samples, divis
     assert max(found["reserved_mib"], found["warm_reserved_mib"]) <= 1.02 * budget
     assert found["waits"] == 0
     assert wb.explain(model).tiles > 1
+
+
+def test_small_tensors_do_not_add_a_page_at_each_new_length():
+    """They have segments of their own, which cannot be cut from the one that is reserved."""
+    sizes = {"vocab_size": 4000, "hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 8}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=2, use_cache=False, attn_implementation="eager")
+    model, warm = transformers.LlamaForCausalLM(config).cuda(), torch.empty(64, 64, device="cuda", requires_grad=True)
+    torch.nn.functional.linear(warm, warm, warm[0]).sum().backward()  # cuBLAS's workspaces
+    peaks = Peaks(model)
+    for length in 640, 1511, 1033, 1487, 900, 1481, 1423, 1151, 1499, 1489:
+        ids = torch.zeros(8, length, dtype=torch.long, device="cuda")
+        with wb.exact(model, memory=150 * MIB):
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = model(ids, labels=ids).loss
+            loss.backward()
+        model.zero_grad()
+    assert peaks.reserved <= SLACK * 150 * MIB

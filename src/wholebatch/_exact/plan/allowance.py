@@ -76,6 +76,7 @@ class Allowance:
         self._measured, self._has_a_pool = False, allocator.is_the_drivers(device)
         self.opening: Hashable = None
         self.last_step = LastStep()
+        self.has_new_shapes = False  # and is not the model's first
         self.crowded = False  # stored values have gone to make room for whole ones
         self.owed: tuple[int, str] = 0, ""  # the most that was taken before the budget was known, and for what
 
@@ -85,6 +86,7 @@ class Allowance:
 
     def recall(self, opening: Hashable) -> None:
         if self.opening is None:
+            self.has_new_shapes = bool(self._last_steps) and opening not in self._last_steps
             self.opening, self.last_step = opening, self._last_steps.get(opening, LastStep())
 
     def learn(self, unsplit: int, real: int, *, trained: bool) -> None:

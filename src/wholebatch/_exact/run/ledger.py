@@ -145,12 +145,15 @@ class Ledger:
             self._reset(gradients := sum(numel * size for numel, size in trained))
             self.weights, self.learners = {numel for numel, _ in trained}, len(trained)
             self.device = next((p.device for p in parameters if not p.is_cpu), device)
+            varies = self.allowance.has_new_shapes
             self.allowance.begin(self.device, gradients)
             # A step that adds to them needs a second set, which only a small one can find within the budget.
             kept = sum(p.numel() * p.itemsize for p in parameters if p.is_cuda and p.is_leaf and p.grad is not None)
             small = budget is not None and 4 * kept <= (budget.nbytes or self.allowance.customary)
             sizes = (numel * size for numel, size in trained)
-            self.reservation.open(self.device, kept * small, budget is not None and budget.is_auto, sizes)
+            self.reservation.open(
+                self.device, kept * small, budget is not None and budget.is_auto, sizes, varies=varies
+            )
             for token, nbytes in self.fits.begin():
                 self.real.add(token, nbytes)
                 self.unsplit.add(token, nbytes)
@@ -196,7 +199,7 @@ class Ledger:
 
     def so_far(self) -> Summary:
         if (replay := self.replay()) is not None:
-            replay.catch_up()
+            replay.restore_progress()
         whole = [Whole(layer, line, nbytes, why) for (layer, line, why), nbytes in self.whole.items()]
         ratio = 1 + self.repeated_flops / self.flops if self.flops else 1.0
         whole.sort(key=lambda x: -x.bytes)

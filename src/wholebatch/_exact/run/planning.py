@@ -46,6 +46,8 @@ class Planner:
         self._key: tuple[Graph, int] | None = None  # by which they are remembered
         self._capacity = math.inf  # of the spill
         self._is_tightest = False  # the least plan has been tried
+        self._misses: dict[int, int] = {}  # for the gaps that have been tried, how far the plan would pass the limit
+        self._takes_the_nearest = False  # of those, since none fits
         self._has_emptied = False  # the allocator's cache
         self._may_exceed = False  # the budget, as the plan does
         self._continues = ledger.trains and not moment.ends_backward
@@ -68,7 +70,7 @@ class Planner:
             if self._has_emptied or isinstance(error, NoRoomToSpill) or not self._gaps:
                 raise
         ledger.reservation.start_afresh()
-        self._gaps, self._is_tightest, self._has_emptied = 0, False, True
+        self._gaps, self._is_tightest, self._has_emptied, self._misses = 0, False, True, {}
         return self._within_the_spill(local, due, wanted)
 
     def reserves(self, work: Work, program: Program) -> bool:
@@ -82,11 +84,14 @@ class Planner:
         if work.has_lost_any():  # a head start had used it up, and was dropped here or to make room
             return False
         if not (running or self._is_secured(work, program, self._key[1])):
-            self._gaps = self._more_gaps(self._key[1])
+            self._gaps = self._next_gaps(self._key[1])
             return False
         if self._gaps:
             ledger.gaps[self._key] = self._gaps
         return True
+
+    def _next_gaps(self, limit: int) -> int:
+        return min(self._misses, key=self._misses.__getitem__) if self._takes_the_nearest else self._more_gaps(limit)
 
     def _more_gaps(self, limit: int) -> int:
         more = max(int(_GAPS * limit), self._gaps // 3)
@@ -124,7 +129,7 @@ class Planner:
         """Whether the budget will hold for the memory that the allocator reserves."""
         ledger, reservation, added = self._ledger, self._ledger.reservation, program.plan.needs - work.held
         reservation.forget_asked(program)
-        if not reservation.applies(limit) or self._may_exceed or self._moment.alone:
+        if not reservation.applies(limit) or self._may_exceed or self._moment.alone or self._takes_the_nearest:
             return True
         if self._gaps > limit and not self._is_tightest:  # it has nothing left to give up
             return True
@@ -134,10 +139,16 @@ class Planner:
         # Even the worst gaps would not fill the budget, or it is little enough to go in those that there are.
         workspace = reservation.workspaces.largest * program.calls_cudnn
         is_small = 2 * (held + workspace) <= limit or program.plan.needs + workspace <= _GAPS * limit
-        if is_small and reservation.reuses_all:
+        is_the_last = is_small and reservation.reuses_all
+        if is_the_last and not self._misses:
             return True
         asked = Asked(limit + ledger.gradients, self._continues, not is_small or self._gaps > 0)
         fits = reservation.secure(program, asked, work.stored())
+        if not fits:
+            # A plan with smaller micro-batches can need more room, since small tensors have segments of their own.
+            self._misses[self._gaps], self._takes_the_nearest = reservation.excess, is_the_last
+        elif is_the_last:
+            return True
         # Backward's workspaces cannot be measured yet, and are taken to be like forward's.
         return fits and not (self._continues and reservation.workspaces.largest > self._gaps)
 

@@ -40,6 +40,10 @@ _UNSEEN = 2 * PAGE  # left for small tensors that no program makes, such as the 
 # smaller plan has fewer: BERT's kernels keep 44 MiB of partial sums.
 _SMALL_IN_BACKWARD = 1 / 50
 _ENFORCED = 1.01  # times the budget
+_CAP_SLACK = 128  # the cap is higher by the budget over this, for small tensors, which keeps it within 2%
+# Of the budget, left unreserved each time that small tensors have outgrown their room, and the most in all.
+_MORE_FOR_SMALL, _MOST_FOR_SMALL = 1 / 24, 1 / 8
+_ROOMY = 2 * 2**30  # bytes. In a larger budget, the small tensors of any other shapes are within 2%
 _STEPS = 64  # in each of which a segment that is too small grows by its size over this
 _MOST_STATES = 32  # of the allocator, in which each program is known to fit
 
@@ -69,10 +73,6 @@ def _cache(device: torch.device, segments: list[int], state: State) -> None:
         dispatch.under(None, lambda: [torch.empty(n, dtype=torch.uint8, device=device) for n in sizes])
 
 
-def _fits(large: int, small: int, left: int) -> bool:
-    return large + small <= left + _UNSEEN * (not large)
-
-
 class Reservation:
     def __init__(self) -> None:
         self.workspaces = Workspaces()
@@ -80,28 +80,45 @@ class Reservation:
         self._taken = self._opening = 0  # what earlier steps have added to the cache, and what was reserved at this one
         self._kept = 0  # of what was taken, the gradients that earlier steps have left
         self._small = 0  # of the gradients to come, those that cannot be cut from a large segment
+        self._limit = self._spare = 0  # of the latest program, and what is left for small tensors of other shapes
+        self.excess = 0  # bytes, by which the latest program to be played through would pass its limit
+        self._has_cached = self._has_crept = False  # the latest step took a segment; it grew without taking one
         self._untried: Callable[[], Program | None] = lambda: None  # it has just been played through, and is to run
         self._overran: weakref.WeakSet[Program] = weakref.WeakSet()
         self._good: weakref.WeakKeyDictionary[Program, Recent[bool]] = weakref.WeakKeyDictionary()
         self._asked: weakref.WeakKeyDictionary[Program, Asked] = weakref.WeakKeyDictionary()
 
-    def open(self, device: torch.device, gradients: int, counts_the_cache: bool, sizes: Iterable[int]) -> None:
+    def open(
+        self, device: torch.device, gradients: int, counts_the_cache: bool, sizes: Iterable[int], *, varies: bool
+    ) -> None:
         """A step begins. What has been put in its memory since the last, such as an optimizer's state, is not its own.
 
         The `gradients` that earlier steps have left are. A budget of what is free `counts_the_cache` as part of itself.
-        `sizes` are the bytes of each gradient to come.
+        `sizes` are the bytes of each gradient to come. If it `varies`, the last step had new shapes, and so may this.
         """
         self._device = device if allocator.is_caching(device) else None
         if self._device is not None:
+            if not counts_the_cache and self._is_outgrown():
+                self._spare += max(int(_MORE_FOR_SMALL * self._limit), 2 * _UNSEEN)
+                self.start_afresh()  # now, since the step's whole tensors will pin the segment
+            elif not counts_the_cache and varies and self._limit < _ROOMY and 2 * self._taken > self._limit > 0:
+                self.start_afresh()  # which takes little time beside planning
+            self._has_cached = self._has_crept = False
             self._small = sum(nbytes for nbytes in sizes if nbytes <= SMALL)
             self._opening, allocated, *_ = allocator.state(device)
             cached = self._opening - allocated
             self._taken = cached if counts_the_cache else min(self._taken, cached + gradients)
             self._kept = max(self._taken - cached, 0)
 
+    def _is_outgrown(self) -> bool:
+        """Small tensors cannot be cut from the segment. As shapes change, theirs can grow by a page at every step."""
+        is_nearly_full = self._taken > _ENFORCED * self._limit - 2 * _UNSEEN
+        return self._has_crept and is_nearly_full and self._spare < _MOST_FOR_SMALL * self._limit
+
     def close(self) -> None:
         if self._device is not None:
             reserved = allocator.state(self._device)[0]
+            self._has_crept |= reserved > self._opening and not self._has_cached
             self._taken, self._opening = max(self._taken + reserved - self._opening, 0), reserved
 
     def start_afresh(self) -> None:
@@ -137,7 +154,8 @@ class Reservation:
         """Whether the program can run within that limit. If so, its memory is then cached."""
         device, good = self._device, self._good.setdefault(program, Recent(_MOST_STATES))
         assert device is not None
-        self._asked[program], limit = asked, asked.limit
+        self._asked[program] = asked
+        limit = self._limit = asked.limit
         if good.get((allocator.state(device), limit, self.workspaces.thread)):
             return True
         while fits := self._reserve(program, device, asked, stored):
@@ -173,7 +191,7 @@ class Reservation:
         """Raises `Overrun` where the step would reserve more than that, unless the allocator cannot be capped."""
         assert self._device is not None
         most = self._opening - self._taken + int(_ENFORCED * limit)
-        most = max(most, allocator.state(self._device)[0]) + _UNSEEN
+        most = max(most + min(limit // _CAP_SLACK, _UNSEEN), allocator.state(self._device)[0] + PAGE)
         return allocator.capped(self._device, most, _overrun) if allocator.can_be_capped() else nullcontext()
 
     def lost(self) -> int:
@@ -203,13 +221,21 @@ class Reservation:
         state, events = allocator_state(device, stored), allocations(program, device, self.workspaces.of)
         (large, small), left = growth(events, state), self._left(limit)
         aside = small + _UNSEEN + (self._small + int(_SMALL_IN_BACKWARD * limit) if lasts else 0)
-        if not (reserves and (large or lasts)) or not (segments := segments_for(events, state, left - aside)):
-            return _fits(large, small, left)
+        sizes = dict.fromkeys([left - aside - self._spare, left - aside] if reserves and (large or lasts) else ())
+        if not (segments := next(filter(None, (segments_for(events, state, size) for size in sizes)), None)):
+            return self._fits(large, small, limit)
         _cache(device, segments, state)
+        self._has_cached = True
         if state.settings == Settings():
             return True
         # At other settings, what was reserved may have been joined to other blocks.
-        return _fits(*growth(events, allocator_state(device, stored)), self._left(limit))
+        return self._fits(*growth(events, allocator_state(device, stored)), limit)
+
+    def _fits(self, large: int, small: int, limit: int) -> bool:
+        """A page or two of small tensors may go past the limit, since no smaller plan need have fewer."""
+        beyond = 0 if large else min(max(int((_ENFORCED - 1) * limit), PAGE), _UNSEEN)
+        self.excess = large + small - self._left(limit)
+        return self.excess <= beyond
 
     def _left(self, limit: int) -> int:
         return max(limit - self.lost(), 0)
