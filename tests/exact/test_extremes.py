@@ -46,6 +46,17 @@ def masked(h):
     return h.masked_fill(torch.arange(h.shape[2]).view(-1, 1) == 1, -math.inf).amax(3, True).exp()
 
 
+def guarded(h):
+    least, most = (h := h.detach()).min(), h.max()
+    return ((h - least) / (most - least)).sqrt() + (h == most) if most > least else h
+
+
+def logged(h):
+    above = (h - h.amin((0, 2), True)).detach()
+    assert h.mean().item() < math.inf
+    return above.sqrt()
+
+
 POOLS = {
     "amax": lambda h: h.amax((2, 3), True),
     "amin": lambda h: h.amin(1, True),
@@ -71,6 +82,11 @@ POOLS = {
     "a difference over the batch": lambda h: (h - h.amax((0, 2), True) == 0) * 1.0,
     "scaled to [0, 1]": lambda h: ((h - h.min()) / (h.max() - h.min())).detach().acos(),
     "quantised": lambda h: (h / h.abs().max() * 4).long() + h.sin(),
+    "in two stages": lambda h: (h == h.amax(-1).max()) + (h - h.min(-1)[0].min()).detach().sqrt(),
+    "far from the root": lambda h: ((((h - h.min()) * 2 / 3 * 4 / 5) * 6 / 7).detach() + 0).sqrt(),
+    "pooled before the root": lambda h: F.max_pool2d(h.min() - h, 3, 1, 1).detach().neg().sqrt(),
+    "guarded": guarded,
+    "logged": logged,
     "clamped": lambda h: h.clamp(max=(top := h.kthvalue(7, 3, True).values.detach())) + top,
     "peaks": lambda h: ((top := F.max_pool2d(h, 3, 1, 1)) == h) + top.sin(),
 }

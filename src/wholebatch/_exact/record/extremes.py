@@ -25,6 +25,7 @@ from wholebatch._exact.graph.calls import COMPARISONS, NEAREST, picks
 from wholebatch._exact.graph.layout import Split, coarser_batches, split_of, view_of
 from wholebatch._exact.record import finer
 from wholebatch._exact.record.lazy import Buffer, batch_of, is_split, mark_of
+from wholebatch._exact.record.pending import Pending
 from wholebatch._exact.record.recording import Recording
 from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.rules.calls import Start
@@ -35,7 +36,7 @@ from wholebatch._torch import dispatch, nodes
 from wholebatch._torch.recomputation import is_called_by_a_node
 
 _NODES = re.compile(r"(Amax|Amin|Aminmax|Max|Min|LinalgVectorNorm|Norm|Dist|Renorm)Backward\d")
-_FURTHEST = 6  # pointwise operators to look back through, such as a subtraction, a division and casts
+_FURTHEST = 256  # values to look back through. A residual stream is pointwise all the way
 _WHY = "it meets one of its own values again"
 _JUMPS = "floor ceil trunc frac sign sgn signbit heaviside remainder fmod floor_divide logical_not bucketize"
 _EDGES = "sqrt rsqrt pow reciprocal log log2 log10 log1p xlogy logit acos asin acosh atanh binary_cross_entropy"
@@ -53,7 +54,7 @@ def before(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -
         own, x = sorted(tensors, key=lambda x: (x.numel(), batch_of(x)))
         return _nearest_once(recorder, x, own) if batch_of(x) else NotImplemented
     if recorder.pending.has_extremes and not _is_smooth(operator, arguments):
-        for value in _met_again([buffer.value for buffer in buffers]):
+        for value in _met_again([buffer.value for buffer in buffers], recorder.pending):
             _compute_once(recorder, value, buffers[0].scope)
     return NotImplemented
 
@@ -66,17 +67,22 @@ def _is_smooth(operator: Operator, arguments: dict[str, Any]) -> bool:
 
 
 def _sources(values: list[Any]) -> set[Value]:
-    """Those values, and the ones that they follow from pointwise."""
-    found, latest = set[Value](), values
-    for _ in range(_FURTHEST):
-        found.update(latest := [x for x in latest if type(x) is Value and x not in found])
-        latest = [x for value in latest if value.maker and value.maker.call.cheap for x in value.maker.inputs]
+    """Those values, and the ones that they follow from pointwise or by picking some numbers in each sample."""
+    waiting = [x for x in values if type(x) is Value]
+    found = set(waiting)
+    for value in waiting:
+        maker = value.maker
+        if maker and (maker.call.cheap or (value.layout.batch and picks(maker.call.name))) and len(found) < _FURTHEST:
+            waiting += (new := [x for x in maker.inputs if type(x) is Value and x not in found])
+            found.update(new)
     return found
 
 
-def _met_again(values: list[Any]) -> list[Value]:
-    """The split values that those follow from twice: pointwise, and through an extreme that has yet to be computed."""
-    sources, found = _sources(values), set[Value]()
+def _met_again(values: list[Any], pending: Pending) -> list[Value]:
+    """The split values that those follow from twice: directly, and through an extreme of the batch."""
+    sources = _sources(values)
+    inputs = [x for value in sources if value.maker for x in value.maker.inputs] if pending.picked else []
+    found = {x for x in sources if x.maker and any(each.is_among(inputs) for each in pending.picked.get(x, ()))}
     for maker in (value.maker for value in sources if not value.layout.batch):
         if maker is not None and picks(maker.call.name) and maker.call.arguments.get("ord", math.inf) == math.inf:
             both = [x for x in _sources([maker.inputs[0]]) & sources if x.layout.batch and x.maker]
@@ -92,7 +98,10 @@ def _compute_once(recorder: Recording, value: Value, scope: Scope) -> None:
     """It stays split. With no maker it may be spilled, but never dropped."""
     pending, batch = recorder.pending, value.layout.batch
     whole = dispatch.under(None, pending.lazy_tensor, value, scope, False)
+    earlier = pending.picked.pop(value, [])
     pending.read([whole], _WHY)
+    for each in earlier:
+        pending.unseen(each.restore, whole)
     value.maker, value.stored, value.spilled = None, Microbatches(value.layout, (batch, batch)), None
     value.stored.append(whole)
     scope.ledger.count_as_stored(whole, value)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from wholebatch._exact.graph.calls import picks
 from wholebatch._exact.plan.allowance import OverBudget
-from wholebatch._exact.record import collector, snapshots, updates
+from wholebatch._exact.record import collector, picked, snapshots, updates
 from wholebatch._exact.record.cursor import Cursor
 from wholebatch._exact.record.lazy import (
     MARK,
@@ -47,7 +47,8 @@ class Pending:
         self.deferring = False  # Python may hold a lazy tensor
         self.used = False  # it has made one
         self.cursor, self.snapshots, self.streams = Cursor(), Snapshots(), Streams()
-        self.has_extremes = False  # of the batch, among the sums that wait: see `extremes`
+        self.has_extremes = False  # the step has taken one over the batch: see `extremes`
+        self.picked: weakref.WeakKeyDictionary[Value, list[picked.Picked]] = weakref.WeakKeyDictionary()
         self.seed = 0  # for the random operator that is being recorded
         self.updates: list[updates.Update] = []
         self.backward: Callable[[], Any] = lambda: None  # a weak reference to the backward pass being recorded
@@ -264,7 +265,8 @@ class Pending:
         self.settled(owns=not leaving)  # those would hold the whole backward pass for a moment longer
 
     def settled(self, *, owns: bool = False) -> None:
-        self.deferring = False
+        self.deferring = self.has_extremes = False
+        self.picked.clear()
         self.scope.settled()
         if owns:
             self._own()
@@ -286,7 +288,6 @@ class Pending:
         """And forgets the sums and collectives, which the caller has taken or given up."""
         taken, awaiting = self.updates, self._awaiting
         self._sums, self._collectives, self.updates, self._awaiting = [], [], [], []
-        self.has_extremes = False
         for tensor in awaiting:
             vars(storage.storage_of(tensor)).pop(MARK, None)
             unguard(tensor)
@@ -313,6 +314,7 @@ class Pending:
             scope.ledger.drop_head_start()
         self._ahead = _UNASKED
         in_forward = scope.options.budget is not None and not in_backward and scope.is_in_forward()
+        extremes = picked.coming(due) if self.has_extremes and not ends else []
         try:
             self.streams.wait()
             moment = Moment(
@@ -322,6 +324,7 @@ class Pending:
         except BaseException as error:
             self._fail(taken, error)
             raise
+        picked.note(extremes, self.picked)
         firsts = {value: buffer for buffer, value in wanted.items()}  # two tensors may be one value, but not one memory
         made = {x: real[value] if firsts[value] is x else real[value].clone() for x, value in wanted.items()}
         for buffer, value in wanted.items():
