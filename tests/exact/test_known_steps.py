@@ -10,6 +10,7 @@ from collections import Counter
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from torch import nn
@@ -190,11 +191,26 @@ def an_argument_that_is_left_out(m, step):
     return torch.ops.aten.clamp.Tensor(y, least, y.new_ones(())).sum()
 
 
+def viewed_in_inference_mode(m, step):
+    y = m(data())
+    with torch.inference_mode():
+        m.kept = y[:, 0].mean()
+    return y.sin().sum()
+
+
+def data_assigned_unseen(m, step):
+    a, b = (y := m(data())).detach().sin(), y.detach().cos()
+    if step > 5:
+        with torch._C.DisableTorchFunctionSubclass():
+            a.data = b
+    return (y * a).sum() + b.sum()
+
+
 CHANGES = [
     *(written_meanwhile, input_written_by_its_address, paused, statistics_read, statistics_in_place_of_a_constant),
     *(another_momentum, a_number_that_is_read, a_signed_zero, a_number_of_another_type, the_same_tensor_twice),
     *(read_by_another_thread, held_to_the_end, another_default_dtype, transposed_in_place),
-    an_argument_that_is_left_out,
+    *(an_argument_that_is_left_out, viewed_in_inference_mode, data_assigned_unseen),
 ]
 
 
@@ -300,6 +316,50 @@ def test_an_operator_that_raises_leaves_the_step_as_it_was(counts):
 
     compare(each_step, Small(), steps(loss_of, 8))
     assert counts["operators"]
+
+
+def test_whole_tensors_that_python_begins_to_keep_count_against_the_budget(counts):
+    def rest(s, h):
+        for _ in range(12):
+            table = s.table.sin()
+            kept.extend([table] * keeps)
+        return s.z(h)
+
+    model, kept = Small(rest, table=nn.Buffer(torch.ones(2**17))).double(), []
+    for keeps in [False] * 6 + [True]:
+        with pytest.raises(wb.WholebatchError, match="cannot be met") if keeps else contextlib.nullcontext():  # noqa: SIM117
+            with wb.exact(model, 2, memory="8MiB"):
+                model(data()).sin().sum().backward()
+    assert counts["ends"]
+
+
+@pytest.mark.parametrize("options", [{}, {"gradient_as_bucket_view": True}], ids=str)
+def test_under_ddp_and_with_accumulation(options, counts, tmp_path):
+    def loop(model, around_a_step, _):
+        wrapped = nn.parallel.DistributedDataParallel(model, **options)
+        wrapped.register_comm_hook(None, doubled)
+        for step in range(12):
+            with around_a_step(), wrapped.no_sync() if step % 2 == 0 else contextlib.nullcontext():
+                wrapped(data() + step).sin().sum().backward()
+
+    def doubled(state, bucket):
+        (future := torch.futures.Future()).set_result(bucket.buffer().mul_(2))
+        return future
+
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        compare(each_step, Small(), loop)
+    finally:
+        dist.destroy_process_group()
+    assert counts["ends"] > 2
+
+
+def test_a_complex_number_in_a_second_derivative():
+    def loop(model, around_a_step, _):
+        with around_a_step():
+            return torch.autograd.grad((model(data()) * 1j).abs().sum(), model.z.bias, create_graph=True)
+
+    compare(each_step, Small(), loop)
 
 
 def test_ctrl_c_anywhere_in_a_replay_spoils_no_later_step(counts):

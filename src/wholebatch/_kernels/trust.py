@@ -75,7 +75,8 @@ def trusted(
                     return None
                 # Triton sets itself up with the first, and that is not to be done twice at once.
                 if compile is not None and _here.start is not None and _verdicts:
-                    return _begin(key, device, build, mismatches, compile)
+                    with contextlib.suppress(RuntimeError):  # a pool takes no work once the main thread has ended
+                        return _begin(key, device, build, mismatches, compile)
                 _decide(key, device, lambda: _compiled(build(), compile), mismatches)
     found: _Built | None = _verdicts[key, device]
     return found
@@ -175,18 +176,24 @@ def is_capturing(device: torch.device) -> bool:
 def _decide(key: Hashable, device: torch.device, build: Callable[[], Any], mismatches: Callable[[Any], Tensor]) -> None:
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
-    def attempt() -> Any:
-        with _on(stream):
-            built = build()
-            if count := int(mismatches(built)):
-                raise _Differs(f"in {count} values, on {device}")
-            return built
+    outcome: Future[Any] = Future()
+
+    def attempt() -> None:
+        try:
+            with _on(stream):
+                built = build()
+                if count := int(mismatches(built)):
+                    raise _Differs(f"in {count} values, on {device}")
+            outcome.set_result(built)
+        except BaseException as error:
+            outcome.set_exception(error)
 
     # Dispatch and function modes, autocast, grad mode, tracers and the compiler's hook all belong to a thread. A new
     # thread is free of every one, with nothing to put back.
     try:
-        with ThreadPoolExecutor(1, "wholebatch-compile") as thread:
-            _verdicts[key, device] = thread.submit(attempt).result()
+        (thread := threading.Thread(target=attempt, name="wholebatch-compile")).start()
+        thread.join()
+        _verdicts[key, device] = outcome.result()
     except torch.OutOfMemoryError:  # which says nothing of the kernel
         raise
     except Exception as error:

@@ -45,6 +45,12 @@ class Mode(TorchDispatchMode):
         return False
 
 
+# The ids of the two operators behind `record_function`, which DDP and optimizers call. They touch no tensor.
+MARKERS = {
+    id(torch.ops.profiler._record_function_enter_new.default),
+    id(torch.ops.profiler._record_function_exit._RecordFunction),
+}
+
 Observer = TorchDispatchMode  # a mode that is not ours: it sees what really runs
 
 

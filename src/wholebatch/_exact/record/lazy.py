@@ -262,6 +262,16 @@ class LazyTensor(storage.Ordinary):
             make_real((result, args))
         return result
 
+    @property
+    def data(self) -> Tensor:
+        return storage.alias(self)
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        """Here too, since `__torch_function__` may be off, and a replay knows a tensor only by its identity."""
+        make_real((self, other))
+        storage.assign_data(self, other)
+
     def as_subclass(self, cls: Any) -> Any:
         with dispatch.without_torch_function():
             mark = mark_of(self)

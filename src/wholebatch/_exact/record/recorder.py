@@ -100,10 +100,11 @@ class Recorder(Recording):
         was_deferring = pending.deferring
         try:
             with dispatch.without_torch_function():
-                if (replay := pending.replay) is not None and pending.skipped is None:
-                    if (result := replay.follow(func, args, kwargs)) is not MISS:
-                        return result
-                    replay.catch_up()
+                is_replaying = (replay := pending.replay) is not None and pending.skipped is None
+                if is_replaying and (result := replay.follow(func, args, kwargs)) is not MISS:
+                    return result
+                if id(func) in dispatch.MARKERS:
+                    return dispatch.run(func, args, kwargs or {})
                 if pending.skipped is not None and pending.skipped == nodes.task():
                     return nodes.without_a_gradient(func, args, kwargs or {})
                 pending.catch_up()
@@ -313,7 +314,7 @@ class Recorder(Recording):
         result = self.pending.again(dispatch.run, operator.target, args, kwargs)
         if operator.name in ("view", "_unsafe_view") and args[0].dim() > 2:
             self.pending.again(Recorder._note_folded, self, result, args[0].shape[0])
-        return self.noted(result, () if operator.name == "detach" else args[:1])
+        return self.noted(result, () if operator.name == "detach" else tensors_in(args[:1]))
 
     def _note_folded(self, rows: Tensor, samples: int) -> None:
         self.folded = weakref.ref(rows), samples

@@ -105,4 +105,6 @@ def _run_again(
     for tensor in inputs if ours and not casts else ():
         ledger.adopt(tensor)
     _count(ledger, result := dispatch.run(target, args, kwargs), inputs, ours, casts, False)
+    if ours and not casts:
+        ledger.real_peak = max(ledger.real_peak, ledger.real.total())
     return result

@@ -113,8 +113,8 @@ class HeadStart:
         return runner
 
     def launch(self) -> None:
-        guess = self.guess
-        assert guess is not None
+        if (guess := self.guess) is None:  # another thread's step has dropped it
+            return
         coming = guess.wholes[len(self._wholes) :]
         if self._runner is None and coming:  # their places are set aside at once, so those that come and go must have
             crowded = self._ledger.real.total() + sum(coming) > guess.real + SMALL

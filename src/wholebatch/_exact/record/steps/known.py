@@ -62,6 +62,8 @@ class Ending(NamedTuple):
     calls: tuple[int, ...]  # for each of the program's nodes. Backward's are numbered on from forward's
     storages: dict[int, Output]  # those that Python still held
     gradients: dict[int, Output]  # by their registers
+    real: tuple[int, int]  # the bytes of whole tensors as it began, and the most that they had come to
+    unsplit: int  # and those of the unsplit step
     computation: Computation
     progress: Progress
 

@@ -61,6 +61,7 @@ class StepNotes:
         self._entry: tuple[Any, int, int] = None, 0, 0
         self._backward: _Backward | None = None
         self._wanted: list[dict[int, weakref.ref[Value]]] = []  # by their storages, and by backward's registers
+        self._real = 0, 0
         self._ran: tuple[tuple[int, ...], dict[int, Output], dict[int, Output]] | None = None
 
     @property
@@ -172,7 +173,8 @@ class StepNotes:
 
         require(self._wanted and self._ran is None and not work.graph.has_stored)
         self._ran = tuple(map(self._calls.__getitem__, work.bindings)), *map(outputs, self._wanted)  # type: ignore[assignment]
-        start = self.recorder.scope.ledger.head_start
+        ledger = self.recorder.scope.ledger
+        start, self._real = ledger.head_start, (ledger.real.total(), max(ledger.real_peak, ledger.real.total()))
         if start is not None and start.is_running(work, program):
             require(start.guess is self._known.guess)
         elif start is not None:  # the next step may start early, and would be the better one to write down
@@ -184,6 +186,6 @@ class StepNotes:
         (seen, _, conditions), ran, scope = present(self._backward), present(self._ran), self.recorder.scope
         require(not left and len(scope.ledger.computations) == 1)
         program = (computation := scope.ledger.computations[0]).program
-        given = conditions, program, scope.ledger.reservation.asked_of(program), *ran, computation, progress.of(scope)
-        self._known.ending = Ending(seen, present(seen.known), *given)
+        given = seen, present(seen.known), conditions, program, scope.ledger.reservation.asked_of(program), *ran
+        self._known.ending = Ending(*given, self._real, scope.ledger.unsplit_peak, computation, progress.of(scope))
         self.stop()

@@ -177,6 +177,7 @@ class OperatorNotes:
         buffer, view, numbering, recorder = mark_of(tensor), view_of(tensor), self._numbering, self._recorder()
         require(type(buffer) is Buffer and buffer.value is not None and recorder and buffer.scope is recorder.scope)
         require(type(tensor) is LazyTensor and numbering.tensors.get(tensor) is None and not any(view[4:]))
+        require(tensor.is_inference() == torch.is_inference_mode_enabled())  # a replay's views follow the mode
         name = self._names[tensor] = self._new_name()
         if numbering.buffers.get(buffer) is None:
             numbering.buffers[buffer], numbering.count = numbering.count, numbering.count + 1

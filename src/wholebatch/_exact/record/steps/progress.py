@@ -26,12 +26,13 @@ def of(scope: Scope, earlier: Progress = ()) -> Progress:
 
 
 def restore(scope: Scope, progress: Progress) -> None:
-    numbers, tables = progress
+    (numbers, tables), real_peak = progress, scope.ledger.real_peak  # a replay counts whole tensors for itself
     for (path, name), number in zip(_PLACES, numbers, strict=True):
         owner = scope
         for part in path:
             owner = getattr(owner, part)
         setattr(owner, name, number)
+    scope.ledger.real_peak = max(scope.ledger.real_peak, real_peak)
     for table, items in zip(_tables(scope), tables, strict=True):
         table.clear()
         table.update(items)

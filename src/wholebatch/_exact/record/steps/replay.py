@@ -104,6 +104,10 @@ class StepReplay(Replayed):
         if (position := self._position) is not None and self._trace.first is not None:
             self._trace.last = self._first + position.last
 
+    def restore_progress(self) -> None:
+        if (position := self._position) is not None:
+            progress.restore(self._scope, position.progress)
+
     def _stop(self) -> None:
         if self.pending.replay is self:
             self.pending.replay, self._scope.ledger.replay = None, lambda: None
@@ -127,7 +131,7 @@ class StepReplay(Replayed):
         values: list[Value] = []
         start = self._start if scope.ledger.head_start is self._start else None
         if is_first:
-            progress.restore(scope, position.progress)
+            self.restore_progress()
             pending.cursor.place = position.place
             pending.take_over(start)
         for number, (line, given) in enumerate(zip(known.calls[: position.calls], self.given, strict=False)):
@@ -201,13 +205,19 @@ class StepReplay(Replayed):
         self._history.has_ended()
         self.pending.settled()
 
+    def _holds_more(self, ending: Ending) -> bool:
+        """Than the program was planned for: Python may have kept whole tensors that it used to drop."""
+        ledger, (real, peak) = self._scope.ledger, ending.real
+        more = max(ledger.real.total() - real, ledger.real_peak - peak)
+        return self._scope.options.budget is not None and more > ledger.allowance.steady(ending.unsplit)
+
     def _run(self, ending: Ending, backward: Replay) -> Runner | None:
         """None if the program does not fit as it did, or fails. The recorder's own attempt then says why."""
         ledger, program, given = self._scope.ledger, ending.program, [*self.given, *backward.given]
         bindings: list[Any] = list(map(given.__getitem__, ending.calls))
         snapshots.check_for_aliases()
         with ledger.lock:
-            if self.pending.streams.are_several or ledger.head_start is not self._start:
+            if self.pending.streams.are_several or ledger.head_start is not self._start or self._holds_more(ending):
                 return None
             runner = self._start and self._start.hand_over(program, self._known.guess, bindings)
             try:
