@@ -165,7 +165,7 @@ def training(seed, device):
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad", "ignore:Attempting to run cuBLAS")
 @pytest.mark.parametrize("seeds", [range(i, SEEDS, 5) for i in range(5)], ids=str)
 def test_a_known_step_that_changes_at_a_random_place(device, seeds, replays, monkeypatch):
-    seeds, replayed = seeds[:: 1 if device.type == "cpu" else 7], 0  # the emulated device is slow
+    seeds, replayed = seeds[:: 1 if device.type == "cpu" else 3], 0  # the emulated device is slow
     for seed in seeds:
         monkeypatch.setattr(starts, "SMALL", 0 if seed % 4 else starts.SMALL)
         torch.manual_seed(seed)

@@ -167,7 +167,7 @@ def test_nothing_is_checked_during_a_capture_and_nothing_is_lost(monkeypatch):
     layer, oracle = pair(nn.BatchNorm1d(3), torch.float32, DEVICE)
     x, known = torch.randn(4, 3, device=DEVICE), prepare()
     with monkeypatch.context() as patch:
-        patch.setattr(trust, "_is_capturing", lambda _: True)
+        patch.setattr(trust, "is_capturing", lambda _: True)
         assert prepare().compiled is known.compiled
         close(layer(x), oracle(x.double()))
         assert len(trust._verdicts) == 1

@@ -17,6 +17,7 @@ from wholebatch._exact.lower.rows.groups import Group, Grouper, Joining
 from wholebatch._exact.lower.rows.kernels import Prepare, RowKernel, Stored, emptied, node_of
 from wholebatch._exact.lower.rows.shapes import Rowwise
 from wholebatch._exact.lower.rows.terms import Given
+from wholebatch._kernels.row_formula import WIDEST_HELD
 
 _wiring = attrgetter("reads", "made", "inputs", "microbatch", "backward", "repeated", "covers")
 
@@ -45,11 +46,14 @@ class Pattern(NamedTuple):
 
 
 def structure_of(nodes: Sequence[Node], slots: Sequence[Slot], hows: dict[int, Rowwise]) -> Hashable:
-    """All but the sizes. Calls are numbered, so layers that were alike still are."""
+    """All but the sizes, except for which rows are too wide to hold. Calls are numbered, so layers that were alike
+    still are."""
     calls: dict[Any, int] = {}
     wiring = [(calls.setdefault(node.call, len(calls)), *_wiring(node)) for node in nodes]
     values = [(x.split, x.outlives, not x.held, x.spilled) for x in slots]
-    return tuple(wiring), tuple(values), tuple(hows), tuple(call and call.name for call in calls)
+    kinds = {nodes[index].call: how for index, how in hows.items()}.values()
+    widths = tuple(access.width > WIDEST_HELD for how in kinds for access in how.reads)
+    return tuple(wiring), tuple(values), tuple(hows), tuple(call and call.name for call in calls), widths
 
 
 def pattern_of(nodes: Sequence[Node], found: Sequence[Node], groups: Iterable[Group], grouper: Grouper) -> Pattern:
