@@ -154,6 +154,12 @@ def test_an_encoder_that_begins_with_attention(batch_first):
     assert not fits(1 / 3, model, on(randn(32, 48, 16))).whole
 
 
+@pytest.mark.parametrize("shape", [(1, 256, 16), (256, 16)], ids=str)
+def test_the_tokens_of_such_an_encoders_one_sequence_are_not_taken_for_samples(shape):
+    layer = nn.TransformerEncoderLayer(16, 2, 64, 0.0, batch_first=True)
+    assert not fits(1 / 2, nn.TransformerEncoder(layer, 6, enable_nested_tensor=False), on(randn(*shape))).whole
+
+
 PASSING = {
     "index_add": lambda x, f, source, target: torch.zeros_like(x).index_add(0, target, f(x[source])),
     "scatter_add_": lambda x, f, source, target: x.new_zeros(x.shape).scatter_add_(

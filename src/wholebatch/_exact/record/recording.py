@@ -74,7 +74,7 @@ class Recording(dispatch.Mode):
             return self._start_at_a_broadcast(x)
         if module is None or not self.scope.owns(module) or not starts.is_allowed(x.device):
             return None
-        if isinstance(module, nn.MultiheadAttention) and x.dim() == 2 and start.batch < len(x):
+        if isinstance(module, nn.MultiheadAttention) and x.dim() == 2:
             start = starts.time_first(start, x)
         # A loop that only collects results would otherwise hold every batch that went in.
         if scope.started(module) >= (_MOST_CALLS if torch.is_grad_enabled() else 1):

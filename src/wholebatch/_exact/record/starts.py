@@ -71,7 +71,8 @@ def at_layer(key: str, x: Tensor, axis: int, leading: int | None) -> Start | Non
 
 def time_first(start: Start, rows: Tensor) -> Start:
     """What the rows were folded from has its samples on the second axis, as within `nn.MultiheadAttention`."""
-    return Start(start.position, len(rows) // start.batch, Split(0, start.batch))
+    samples = len(rows) // start.batch
+    return Start(start.position, samples, Split(0, start.batch if samples > 1 else 1))
 
 
 def by_rows(start: Start, x: Tensor) -> Start:
