@@ -120,7 +120,7 @@ MUTATIONS = {
         "_exact/record/pending.py",
         "self.step_notes.requires(predicate, args) if holds",
         "None if holds",
-        "exact/test_known_steps.py::test_a_change_in_a_step_that_is_being_replayed",
+        "exact/test_known_steps.py::test_a_generator_that_is_restored_late_draws_the_same_mask",
     ),
     "the program of a head start": (
         "_exact/run/ahead.py",

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import wholebatch as wb
 from support.twins import microbatches
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -48,9 +49,10 @@ def test_the_loss_falls(name, tmp_path, monkeypatch, capsys):
 
 def test_ultralytics_keeps_its_ema_and_saves_a_checkpoint_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with microbatches() as parts:
+    with microbatches(or_whole=True) as parts:
         trainer = run(source("yolo"))["model"].trainer
     assert parts
+    assert 0 < (report := wb.explain(trainer.model)).peak_bytes <= report.unsplit_bytes / 2
     assert trainer.ema.updates == trainer.model.model[0].bn.num_batches_tracked == 3
     with zipfile.ZipFile(trainer.last) as archive:
         assert not any(b"wholebatch" in archive.read(name) for name in archive.namelist() if name.endswith(".pkl"))
