@@ -76,7 +76,6 @@ class Allowance:
         self._measured, self._has_a_pool = False, allocator.is_the_drivers(device)
         self.opening: Hashable = None
         self.last_step = LastStep()
-        self.has_new_shapes = False  # and is not the model's first
         self.crowded = False  # stored values have gone to make room for whole ones
         self.owed: tuple[int, str] = 0, ""  # the most that was taken before the budget was known, and for what
 
@@ -84,10 +83,12 @@ class Allowance:
         """For a step that is only planned."""
         self._on_cpu = False
 
-    def recall(self, opening: Hashable) -> None:
-        if self.opening is None:
-            self.has_new_shapes = bool(self._last_steps) and opening not in self._last_steps
-            self.opening, self.last_step = opening, self._last_steps.get(opening, LastStep())
+    def recall(self, opening: Hashable) -> bool:
+        """Returns whether this is the step's first layer, and earlier steps all began otherwise."""
+        if self.opening is not None:
+            return False
+        self.opening, self.last_step = opening, self._last_steps.get(opening, LastStep())
+        return bool(self._last_steps) and opening not in self._last_steps
 
     def learn(self, unsplit: int, real: int, *, trained: bool) -> None:
         reserve = max(self.last_step.reserve, real * 9 // 8 if self.crowded else 0)

@@ -85,7 +85,7 @@ class Recording(dispatch.Mode):
         ledger.trains |= torch.is_grad_enabled() and (
             x.requires_grad or any(p.requires_grad for p in module.parameters(False))
         )
-        ledger.allowance.recall((id(module), x.shape, x.dtype, torch.is_grad_enabled()))
+        ledger.recall((id(module), x.shape, x.dtype, torch.is_grad_enabled()))
         if not axis and key in ("input", "x"):
             self.consider_tiles(x, module, x.dtype)
         ledger.samples = ledger.samples or start.batch

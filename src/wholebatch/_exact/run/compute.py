@@ -63,6 +63,8 @@ def _compute(
     ran_out, gaps, overruns = None, 0, 0
     while True:
         work, runner, peak = None, None, 0
+        if overruns:  # the allocator has grown up to its cap, in blocks that suited the last plan
+            ledger.reservation.start_afresh()
         try:
             planner = Planner(options, ledger, moment, gaps)
             work, program = stages(due, [value for value in wanted if value not in joined], planner, options, ledger)

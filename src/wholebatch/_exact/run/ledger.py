@@ -12,7 +12,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -145,15 +145,12 @@ class Ledger:
             self._reset(gradients := sum(numel * size for numel, size in trained))
             self.weights, self.learners = {numel for numel, _ in trained}, len(trained)
             self.device = next((p.device for p in parameters if not p.is_cpu), device)
-            varies = self.allowance.has_new_shapes
             self.allowance.begin(self.device, gradients)
             # A step that adds to them needs a second set, which only a small one can find within the budget.
             kept = sum(p.numel() * p.itemsize for p in parameters if p.is_cuda and p.is_leaf and p.grad is not None)
             small = budget is not None and 4 * kept <= (budget.nbytes or self.allowance.customary)
             sizes = (numel * size for numel, size in trained)
-            self.reservation.open(
-                self.device, kept * small, budget is not None and budget.is_auto, sizes, varies=varies
-            )
+            self.reservation.open(self.device, kept * small, budget is not None and budget.is_auto, sizes)
             for token, nbytes in self.fits.begin():
                 self.real.add(token, nbytes)
                 self.unsplit.add(token, nbytes)
@@ -165,6 +162,12 @@ class Ledger:
         self.lazy_tensors = [reference for reference in self.lazy_tensors if (buffer := reference()) and buffer.value]
         for model in models:
             latest.update(dict.fromkeys(members(model), self))
+
+    def recall(self, opening: Hashable) -> None:
+        """What earlier steps have taught, if their first layer and its input were like this one's."""
+        budget = self.allowance.budget
+        if self.allowance.recall(opening) and budget is not None and not budget.is_auto:
+            self.reservation.expect_new_shapes()
 
     def close(self, *, after_backward: bool) -> None:
         if self.is_open or after_backward:

@@ -88,27 +88,28 @@ class Reservation:
         self._good: weakref.WeakKeyDictionary[Program, Recent[bool]] = weakref.WeakKeyDictionary()
         self._asked: weakref.WeakKeyDictionary[Program, Asked] = weakref.WeakKeyDictionary()
 
-    def open(
-        self, device: torch.device, gradients: int, counts_the_cache: bool, sizes: Iterable[int], *, varies: bool
-    ) -> None:
+    def open(self, device: torch.device, gradients: int, counts_the_cache: bool, sizes: Iterable[int]) -> None:
         """A step begins. What has been put in its memory since the last, such as an optimizer's state, is not its own.
 
         The `gradients` that earlier steps have left are. A budget of what is free `counts_the_cache` as part of itself.
-        `sizes` are the bytes of each gradient to come. If it `varies`, the last step had new shapes, and so may this.
+        `sizes` are the bytes of each gradient to come.
         """
         self._device = device if allocator.is_caching(device) else None
         if self._device is not None:
             if not counts_the_cache and self._is_outgrown():
                 self._spare += max(int(_MORE_FOR_SMALL * self._limit), 2 * _UNSEEN)
                 self.start_afresh()  # now, since the step's whole tensors will pin the segment
-            elif not counts_the_cache and varies and self._limit < _ROOMY and 2 * self._taken > self._limit > 0:
-                self.start_afresh()  # which takes little time beside planning
             self._has_cached = self._has_crept = False
             self._small = sum(nbytes for nbytes in sizes if nbytes <= SMALL)
             self._opening, allocated, *_ = allocator.state(device)
             cached = self._opening - allocated
             self._taken = cached if counts_the_cache else min(self._taken, cached + gradients)
             self._kept = max(self._taken - cached, 0)
+
+    def expect_new_shapes(self) -> None:
+        """At the first layer, before whole tensors pin the segment. Reserving again takes little beside planning."""
+        if self._device is not None and self._limit < _ROOMY and 2 * self._taken > self._limit > 0:
+            self.start_afresh()
 
     def _is_outgrown(self) -> bool:
         """Small tensors cannot be cut from the segment. As shapes change, theirs can grow by a page at every step."""
@@ -219,7 +220,7 @@ class Reservation:
     def _reserve(self, program: Program, device: torch.device, asked: Asked, stored: Stored) -> bool:
         limit, lasts, reserves = asked
         state, events = allocator_state(device, stored), allocations(program, device, self.workspaces.of)
-        (large, small), left = growth(events, state), self._left(limit)
+        (large, small), left = growth(events, state), max(limit - self.lost(), 0)
         aside = small + _UNSEEN + (self._small + int(_SMALL_IN_BACKWARD * limit) if lasts else 0)
         sizes = dict.fromkeys([left - aside - self._spare, left - aside] if reserves and (large or lasts) else ())
         if not (segments := next(filter(None, (segments_for(events, state, size) for size in sizes)), None)):
@@ -234,8 +235,5 @@ class Reservation:
     def _fits(self, large: int, small: int, limit: int) -> bool:
         """A page or two of small tensors may go past the limit, since no smaller plan need have fewer."""
         beyond = 0 if large else min(max(int((_ENFORCED - 1) * limit), PAGE), _UNSEEN)
-        self.excess = large + small - self._left(limit)
-        return self.excess <= beyond
-
-    def _left(self, limit: int) -> int:
-        return max(limit - self.lost(), 0)
+        self.excess = self.lost() + large + small - limit
+        return self.excess <= beyond or not large + small
