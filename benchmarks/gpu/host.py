@@ -5,12 +5,14 @@ process of its own.
 """
 
 import argparse
+import copy
 import random
 import statistics
 import time
 from typing import NamedTuple
 
 import torch
+import torchvision
 
 import nullgpu
 import wholebatch as wb
@@ -73,7 +75,28 @@ def measure(load):
             projected = "" if load.varies else f"{on_an_h100(ours) / on_an_h100(stock):.1f}"
         except wb.WholebatchError:
             return [title, f"{load.mib:,}", "refused", "", "", ""]
-    return [title, f"{load.mib:,}", f"{ratio:.0f}", f"{counts['launches']:,}", f"{reserved:.2f}", projected]
+    return [title, f"{load.mib:,}", f"{ratio:.1f}", f"{counts['launches']:,}", f"{reserved:.2f}", projected]
+
+
+def layers():
+    """The rows for BatchNorm layers alone, with no `exact`, on so few images that the host sets the pace."""
+    stock = torchvision.models.resnet50().to("cuda", memory_format=torch.channels_last)
+    x = torch.empty(16, 3, 224, 224, device="cuda").contiguous(memory_format=torch.channels_last)
+    deferred = wb.compat.DeferredBatchNorm.convert_deferred_batch_norm(copy.deepcopy(stock), STEPS_IN_A_ROUND)
+    models = {"`wb.convert`": wb.convert(copy.deepcopy(stock)), "`DeferredBatchNorm`, 4 chunks": deferred}
+
+    def seconds(model):
+        start = time.process_time()
+        for _ in range(2 * STEPS_IN_A_ROUND):
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = model(x).float().sum()
+            loss.backward(), model.zero_grad()
+        return time.process_time() - start
+
+    def ratio(model):
+        return statistics.median(1 / seconds(stock) * seconds(model) for _ in range(3 * ROUNDS))
+
+    return [[name, f"{ratio(model):.2f}"] for name, model in models.items()]
 
 
 def parsed(text):
@@ -91,7 +114,10 @@ def main():
     header = ["Step", "Budget, MiB", "Host time over stock's", "Launches", "Reserved over budget"]
     header.append("Projected time over stock's")
     text = table(header, [isolated(measure, load) for load in loads or LOADS])
-    print(text) if loads else publish("benchmarks.md", "host", text, torch.device("cpu"))
+    if loads:
+        return print(text)
+    text += "\n\n" + table(["ResNet-50 on 16 images, with no `exact`", header[2]], isolated(layers))
+    publish("benchmarks.md", "host", text, torch.device("cpu"))
 
 
 if __name__ == "__main__":

@@ -155,6 +155,7 @@ def others(target):
     launch.launcher = lambda function, signature, _, **known: launch.binary_of(function, signature, known, (), target)
     yield from (kernel._totaller(name, HOST) for name in tiling.PART_ROWS)
     yield from (triton_statistics._merger(dtype, HOST) for dtype in (torch.float32, torch.float64))
+    yield triton_statistics._blanker(HOST)
     yield triton_statistics._updater(torch.float32, torch.float64, True, HOST)
     yield triton_statistics._updater(torch.bfloat16, torch.float32, False, HOST)
 

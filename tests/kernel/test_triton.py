@@ -1,5 +1,7 @@
 """The Triton back end against the oracle: on the GPU if there is one, and otherwise in Triton's interpreter."""
 
+import copy
+import functools
 import os
 import subprocess
 import sys
@@ -29,8 +31,8 @@ from support.oracle import (
 from support.pool import on_ranks, sum_gradients
 
 pytest.importorskip("triton")
+from wholebatch._kernels import backends, stock_call, triton_statistics
 from wholebatch._kernels import triton_passes as passes
-from wholebatch._kernels import triton_statistics
 from wholebatch._kernels.fused import tiling
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -179,6 +181,46 @@ def test_a_layer_takes_6_launches():
     assert layer_launches() == dict.fromkeys(
         ("moments", "total_moments", "normalise", "update", "gradient_sums", "input_gradient"), 1
     )
+
+
+@pytest.fixture
+def automatic(monkeypatch):
+    """Small inputs are left to stock's kernel, as they are by default on a GPU."""
+    monkeypatch.setattr(backends, "is_automatic", lambda: True)
+
+
+@pytest.mark.usefixtures("automatic")
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_a_small_input_takes_stocks_kernel_and_our_update(momentum, dtype):
+    for x in layouts(randn(4, 348, 2, 3, dtype=dtype)):
+        layer, oracle = pair(nn.BatchNorm2d(348, momentum=momentum), dtype, DEVICE)
+        same_step(layer, oracle, x), same_step(layer, oracle, x * 2)
+    layer, x = wb.BatchNorm1d(8).to(DEVICE), randn(4, 8)
+    assert "BatchNormBackward" in layer(x).grad_fn.name()
+    x[1, 7], before = torch.nan, snapshot(layer)
+    assert layer(x)[:, :7].isfinite().all()
+    assert unchanged(layer, before)
+
+
+@pytest.mark.usefixtures("automatic")
+def test_small_and_large_inputs_share_windows_and_checkpoints(monkeypatch):
+    monkeypatch.setattr(stock_call, "SMALL", 3 * 4 * 16 * 4)
+    pieces = skewed([3, 5, 2], 4, 4, 4, dtype=torch.float32, device=DEVICE)
+    layer, oracle = pair(nn.BatchNorm2d(4), torch.float32, DEVICE)
+    deferred = wb.compat.DeferredBatchNorm.convert_deferred_batch_norm(copy.deepcopy(layer), 3)
+    with wb.accumulate(layer):
+        nodes = [layer(x).grad_fn.name() for x in pieces]
+    assert ["BatchNormBackward" in name for name in nodes] == [True, False, True]
+    for x in pieces:
+        deferred(x)
+    oracle(torch.cat(pieces).double())
+    same_buffers(layer, oracle), same_buffers(deferred, oracle)
+    for reentrant in (False, True):
+        same_step(layer, oracle, pieces[0], functools.partial(checkpoint, layer, use_reentrant=reentrant))
+    for each in (layer, oracle):
+        each.running_var = each.running_var + 1
+    same_step(layer, oracle, pieces[0])
 
 
 @pytest.mark.parametrize("device", [DEVICE])

@@ -6,7 +6,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import wholebatch as wb
 from nullgpu.clock import Clock
-from nullgpu.device import counters
+from nullgpu.device import counters, counting
 from nullgpu.measure import Peaks
 from nullgpu.training import Training
 from wholebatch._exact.record import cursor
@@ -169,3 +169,18 @@ def test_dropout_on_one_sequence_is_cut_by_tokens():
             loss = model(x).float().square().mean()
         loss.backward()
     assert not wb.explain(model).whole
+
+
+@pytest.mark.parametrize(("samples", "more", "node"), [(16, 1, "BatchNormBackward"), (64, 3, "_FusedBackward")])
+def test_a_converted_layer_keeps_stocks_kernel_where_the_host_sets_the_pace(samples, more, node):
+    x = torch.empty(samples, 64, 64, 64, device="cuda", requires_grad=True)
+
+    def launches(layer):
+        for _ in range(2):
+            with counting() as counts:
+                torch.autograd.grad(y := layer(x), (x, *layer.parameters()), x)
+        return counts["launches"], y.grad_fn.name()
+
+    ours, stock = launches(wb.BatchNorm2d(64).cuda()), launches(torch.nn.BatchNorm2d(64).cuda())
+    assert ours[0] == stock[0] + more
+    assert node in ours[1]

@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from wholebatch._batchnorm import normalise
-from wholebatch._batchnorm.running import Running
-from wholebatch._batchnorm.tracker import update_from
 from wholebatch._kernels import backends
 from wholebatch._kernels.checked import Call, checked
+from wholebatch._kernels.moments import merge_pieces
 from wholebatch._torch import internals
 
 
@@ -32,7 +31,10 @@ def forward(layer: Any, x: Tensor) -> Tensor | None:
     if triton is None and not (x.is_cpu and backends.get_backend() == "native"):
         return None
     tensors = x, layer.weight, layer.bias, layer.running_mean, layer.running_var, layer.num_batches_tracked
-    call = tracker.last_call = (checked if triton is None else triton.checked)(tensors, tracker.last_call)
+    # A checkpoint's recomputation may take the general path, and must then save the same tensors.
+    is_small = triton is not None and x.nbytes <= triton.stock_call.SMALL and not internals.has_saved_tensor_hooks()
+    stock = is_small and backends.is_automatic() and triton.stock_call.checked(tensors, tracker.last_call)
+    call = tracker.last_call = stock or (checked if triton is None else triton.checked)(tensors, tracker.last_call)
     in_window = pending.in_window()
     if call is None or not layer.track_running_stats or (in_window and not pending.pools_for(tensors[3])):
         return None
@@ -45,15 +47,18 @@ def forward(layer: Any, x: Tensor) -> Tensor | None:
         internals.check_rank(layer, x)
     except ValueError:
         return None
-    found: list[Tensor] = []  # a second result would cost autograd more
-    y: Tensor = _Fused.apply(x, tensors[1], tensors[2], (call, eps, found))
+    if stock:
+        y, moments = stock.normalised(x, tensors[1], tensors[2], eps)
+    else:
+        found: list[Tensor] = []  # a second result would cost autograd more
+        y, moments = _Fused.apply(x, tensors[1], tensors[2], (call, eps, found)), found[0]
     if tracker.counts(torch.is_grad_enabled()):
         with pending.lock:
             if is_alone:
-                call.update(found[0], layer.momentum)
-            elif due := tracker.add(found[0]):
-                update_from([(tracker, Running(*tensors[3:], layer.momentum), due)])
-    return y
+                call.update(moments, layer.momentum)
+            elif due := tracker.add(moments):
+                call.update(merge_pieces(due), layer.momentum)
+    return y  # type: ignore[no-any-return]
 
 
 class _Fused(torch.autograd.Function):

@@ -28,6 +28,8 @@ def set_backend(name: str) -> None:
     | `"triton"` | Triton kernels on a CUDA or ROCm GPU, and on the CPU as `"auto"`. It raises if it cannot run |
     | `"auto"` | The default: Triton's on a GPU, and the C++ kernel if it was built and can share PyTorch's threads |
 
+    Under `"auto"`, a GPU's input of up to 32 MiB mostly takes stock's kernel, which costs the host less.
+
     A Triton kernel is compiled at its first use, and held against PyTorch's operators on that device. If it fails to
     build or differs, they take its place, with one warning.
 
@@ -116,6 +118,10 @@ def fused_on(device: torch.device) -> Any:
     """The package `fused`, or None if Triton is not to be used on that device."""
     passes = triton_for(device)
     return None if passes is None else passes.fused
+
+
+def is_automatic() -> bool:
+    return _choice == "auto"
 
 
 def state() -> Hashable:

@@ -52,10 +52,16 @@ def merge_layers(layers: Sequence[Sequence[Tensor]], widths: Sequence[int], devi
     return merge(joined.view(3, depth, -1)) if depth > 1 else joined
 
 
+def merge_pieces(pieces: list[Tensor]) -> Tensor:
+    """One layer's, on the device of the latest."""
+    device = pieces[-1].device
+    return merge(torch.stack([_on(device, piece) for piece in pieces], 1))
+
+
 def pile(pieces: list[Tensor], new: Tensor) -> list[Tensor]:
     """Adds a piece to those that wait. Waiting costs no operator, so they are merged only when there are 32."""
     pieces = [*pieces, new]
-    return pieces if len(pieces) < 32 else [merge_layers([pieces], [new.shape[1]], new.device)]
+    return pieces if len(pieces) < 32 else [merge_pieces(pieces)]
 
 
 def _on(device: torch.device, piece: Tensor) -> Tensor:

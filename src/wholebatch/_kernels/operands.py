@@ -30,6 +30,11 @@ def are_dense(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
     )
 
 
+def is_row(values: Tensor, x: Tensor) -> bool:
+    """One float32 for each of its channels."""
+    return (values.shape, values.dtype, values.device) == (x.shape[1:2], torch.float32, x.device)
+
+
 def is_allocated(tensor: Tensor) -> bool:
     """Sharding and offloading free a tensor's storage and keep its shape."""
     return bool(tensor.untyped_storage().nbytes() >= tensor.storage_offset() * tensor.itemsize + tensor.nbytes)

@@ -1,7 +1,14 @@
-"""The Triton kernels that see no activations, and so are not formulas: the merge and the update."""
+"""The Triton kernels that see no activations, and so are not formulas: blank moments, the merge and the update."""
 
 import triton
 import triton.language as tl
+
+
+@triton.jit
+def blank(moments: tl.tensor, count: tl.tensor, C: tl.tensor, NUMBERS: tl.constexpr) -> None:
+    """As `portable.blank_moments`, in one launch."""
+    at = tl.program_id(0) * NUMBERS + tl.arange(0, NUMBERS)
+    tl.store(moments + at, tl.where(at < C, count, 0.0), at < 3 * C)
 
 
 @triton.jit

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from wholebatch._errors import WholebatchError
 from wholebatch._kernels import fused, portable, triton_statistics, trust
+from wholebatch._kernels import stock_call as stock_call
 from wholebatch._kernels.formula import ACTIVATION, CHANNEL, MOMENTS, NUMBER, PARTS, Formula, Term
 from wholebatch._kernels.fused.launch import INTERPRETED as INTERPRETED
 from wholebatch._kernels.fused.launch import Launch, pointer
 from wholebatch._kernels.fused.tiling import ALIGNMENT
-from wholebatch._kernels.operands import are_dense, is_allocated, layout_of
+from wholebatch._kernels.operands import are_dense, is_allocated, is_row, layout_of
 from wholebatch._torch.cuda import address_of
 from wholebatch._torch.internals import guard_of
 
@@ -151,13 +152,8 @@ def checked(tensors: tuple[Any, ...], last: object) -> Call | None:
     """For the input, weight, bias, running mean, running variance and counter. None if the kernels cannot take them."""
     x, weight, bias, mean, variance, updates = tensors
     known = last if isinstance(last, Call) and last.is_alike(*tensors) else None
-    if known is None:
-        if any(tensor is None for tensor in tensors) or x.dim() < 2 or not are_dense(x, weight, bias):
-            return None
-        if x.numel() == x.shape[1] or not _is_row(weight, x) or not _is_row(bias, x):
-            return None
-        if not triton_statistics.takes_buffers(mean, variance, updates, x.shape[1], x.device):
-            return None
+    if known is None and not triton_statistics.takes_a_layer(*tensors):
+        return None
     # Sharding frees a storage and keeps its shape, which moves its address.
     places = address_of(weight), address_of(bias), mean.data_ptr(), variance.data_ptr(), updates.data_ptr()
     if known is not None and places == known.places:
@@ -169,10 +165,6 @@ def checked(tensors: tuple[Any, ...], last: object) -> Call | None:
     if summing is None or normalising is None or updating is None:
         return None
     return Call(tensors, places, summing, normalising, updating)
-
-
-def _is_row(values: Tensor, x: Tensor) -> bool:
-    return (values.shape, values.dtype, values.device) == (x.shape[1:2], torch.float32, x.device)
 
 
 class Call:
@@ -213,7 +205,7 @@ class Call:
         """dx, Σdy and Σdy·x̂, or None if these are not tensors that the kernels take as they are."""
         tensors, known = (dy, x, moments, weight), self._backward
         if known is None or not known[0](*tensors):
-            if not (are_dense(x, weight, None) and are_dense(dy, None, None) and _is_row(weight, x)):
+            if not (are_dense(x, weight, None) and are_dense(dy, None, None) and is_row(weight, x)):
                 return None
             if (dy.shape, dy.stride(), dy.dtype, dy.device) != (x.shape, x.stride(), x.dtype, x.device):
                 return None

@@ -1,19 +1,40 @@
-"""The merge and the update on Triton. Each says so if its kernel has given way, and its caller then uses ATen."""
+"""Kernels on moments alone. Each says so if it has given way, and its caller then uses ATen."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from wholebatch._kernels import triton_kernels, trust
 from wholebatch._kernels.fused import check, launch
-from wholebatch._kernels.fused.launch import Launch, pointer, readable
+from wholebatch._kernels.fused.launch import Launch, pointer
 from wholebatch._kernels.fused.operators import TYPES
-from wholebatch._kernels.operands import DTYPES, PLAIN, is_allocated
+from wholebatch._kernels.operands import DTYPES, PLAIN, are_dense, is_allocated, is_row
+from wholebatch._torch.storage import allocator_on
 
 _MERGED_CHANNELS = 8  # for each program
+BLANKED = 1024  # numbers, for each program
 
 
 def reaches(moments: Tensor) -> bool:
     return type(moments) is Tensor and moments.dtype in (torch.float32, torch.float64) and moments.stride(-1) == 1
+
+
+def blanker(device: torch.device) -> Launch | None:
+    """The kernel that writes float32 moments with only their count."""
+    return trust.trusted("blank", device, lambda: _blanker(device), lambda built: _check_blank(built, device))
+
+
+def _blanker(device: torch.device) -> Launch:
+    signature = {"moments": "*fp32", "count": "fp32", "C": "i32"}
+    return launch.launcher(triton_kernels.blank, signature, device, NUMBERS=BLANKED)
+
+
+def _check_blank(kernel: Launch, device: torch.device) -> Tensor:
+    moments = torch.ones(4, 600, dtype=torch.float32, device=device)
+    kernel(2, 1, moments, 7.0, 600)
+    expected = torch.tensor([[7], [0], [0], [1]], dtype=torch.float32, device=device).expand(4, 600)
+    return check.differing(moments, expected, 1e-6)
 
 
 def merge(pieces: Tensor) -> Tensor | None:
@@ -33,8 +54,8 @@ def _merger(dtype: torch.dtype, device: torch.device) -> Launch:
 
 def _merge(kernel: Launch, pieces: Tensor) -> Tensor:
     _, count, width = pieces.shape
-    merged = pieces.new_empty((3, width), dtype=torch.float64)
-    kernel(-(-width // _MERGED_CHANNELS), 1, readable(pieces), merged, count, width, *pieces.stride()[:2])
+    merged = allocator_on(pieces.device)((3, width), (width, 1), torch.float64)
+    kernel(-(-width // _MERGED_CHANNELS), 1, pointer(pieces), pointer(merged), count, width, *pieces.stride()[:2])
     return merged
 
 
@@ -54,6 +75,16 @@ def update(mean: Tensor, variance: Tensor, updates: Tensor | None, momentum: flo
         rate = float(momentum or 0), int(momentum is None)
         kernel(1, 1, mean, variance, updates, pointer(moments), *rate, moments.shape[1], moments.stride(0))
     return kernel is not None
+
+
+def takes_a_layer(*tensors: Any) -> bool:
+    """Its input, weight, bias, running mean, running variance and counter."""
+    x, weight, bias, mean, variance, updates = tensors
+    if any(tensor is None for tensor in tensors) or x.dim() < 2 or not are_dense(x, weight, bias):
+        return False
+    if x.numel() == x.shape[1] or not is_row(weight, x) or not is_row(bias, x):
+        return False
+    return takes_buffers(mean, variance, updates, x.shape[1], x.device)
 
 
 def takes_buffers(mean: Tensor, variance: Tensor, updates: Tensor | None, width: int, device: torch.device) -> bool:

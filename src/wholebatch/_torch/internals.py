@@ -112,6 +112,9 @@ def is_plain_eager() -> bool:
     return not (seen or _are_functorch_transforms_active()) and torch.autograd.forward_ad._current_level < 0
 
 
+uses_cudnn: Callable[[], bool] = torch._C._get_cudnn_enabled  # `torch.backends.cudnn.enabled`, with no Python
+
+
 def guard_of(*tensors: Tensor) -> Callable[..., bool]:
     """The compiler's test of whether tensors have these ones' types, devices, dtypes, shapes and strides."""
     guards: Any = torch._C._dynamo.guards

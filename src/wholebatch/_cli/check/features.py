@@ -17,6 +17,7 @@ from wholebatch._cli.check.results import Forward, Result, attempted, compared, 
 from wholebatch._cli.networks import Sequences, Tokens, randomised, resnet
 from wholebatch._cli.text import first_line
 from wholebatch._exact.run.spill.lanes import lanes_of
+from wholebatch._kernels import backends
 from wholebatch._kernels.channels import widest
 from wholebatch._torch.internals import multiply_in_place
 
@@ -38,6 +39,13 @@ class Case(NamedTuple):
 
 def _converted(model: nn.Module, x: Tensor) -> Any:
     return wb.convert(model)(x)
+
+
+def _by_default(model: nn.Module, x: Tensor) -> Any:
+    """A small input on a GPU then takes a path of its own."""
+    with backends.kept():
+        wb.set_backend("auto")
+        return wb.convert(model)(x)
 
 
 def _accumulated(model: nn.Module, x: Tensor) -> Tensor:
@@ -116,6 +124,7 @@ def _cases(folder: str) -> Iterator[Case]:
             yield mixed(f"exact, {title}", functools.partial(network, smooth=True), pictures, split)
             yield mixed(f"exact, no gradients, {title}", network, pictures, _no_gradients(split), _no_gradients(_plain))
     yield Case("exact, a fused ReLU", network, pictures, split)
+    yield Case("layer, default back end", functools.partial(nn.BatchNorm2d, 36), (8, 36, 9, 11), _by_default)
     yield Case("layer, float64", layer, images, _converted, dtype=torch.float64)
     yield Case("exact, float64", network, pictures, split, dtype=torch.float64)
     yield Case("accumulate", layer, images, _accumulated, _in_pieces)

@@ -1,0 +1,58 @@
+"""A layer's call on a small input on a GPU: stock's kernel and autograd, and our update.
+
+There the device waits for the host, and a Python `autograd.Function` costs that more than our kernels would save. As in
+`portable`, stock's kernel is given blank moments for its running statistics, with a momentum of 1.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wholebatch._kernels import triton_statistics
+from wholebatch._kernels.fused.launch import INTERPRETED, Launch, pointer
+from wholebatch._kernels.operands import is_allocated
+from wholebatch._torch import internals, storage
+
+SMALL = 2**25  # bytes. On an H100 our kernels save 1.6 µs a MB, and cost its host some 60 µs more than this path
+
+
+def checked(tensors: tuple[Any, ...], last: Any) -> StockCall | None:
+    """As `triton_passes.checked`."""
+    x, _, _, mean, variance, updates = tensors
+    is_alike = type(last) is StockCall and last.is_alike(*tensors)
+    if is_alike and (mean.data_ptr(), variance.data_ptr(), updates.data_ptr()) == last.places:
+        return last  # type: ignore[no-any-return]
+    if not triton_statistics.takes_a_layer(*tensors) or not all(map(is_allocated, tensors)):
+        return None
+    if x.dim() > 5 or x.shape[1] % 4:  # cuDNN takes no more axes, and wants each row of the moments on 16 bytes
+        return None
+    updaters = {x: triton_statistics.updater(mean.dtype, x, True, mean.device) for x in (torch.float32, torch.float64)}
+    blanker = triton_statistics.blanker(x.device)
+    return None if blanker is None or None in updaters.values() else StockCall(tensors, blanker, updaters)
+
+
+class StockCall:
+    """On a GPU it holds no tensor. Its addresses serve only the forward for which `checked` has just returned it."""
+
+    def __init__(self, tensors: tuple[Any, ...], blanker: Launch, updaters: dict[torch.dtype, Any]) -> None:
+        x, width = tensors[0], tensors[0].shape[1]
+        self.is_alike, self.places = internals.guard_of(*tensors), tuple(map(Tensor.data_ptr, tensors[3:]))
+        self._blanker, self._updaters = blanker, updaters
+        self._buffers = tensors[3:] if INTERPRETED else self.places
+        self._width, self._count = width, float(x.numel() // width)
+        self._programs, self._empty = -(-3 * width // triton_statistics.BLANKED), storage.allocator_on(x.device)
+
+    def normalised(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        """With stock's autograd node, and the moments."""
+        width, view = self._width, storage.reinterpreted
+        moments = self._empty((3, width), (width, 1), torch.float32)
+        self._blanker(self._programs, 1, pointer(moments), self._count, width)
+        mean, variance = view(moments, (width,), (1,), width), view(moments, (width,), (1,), 2 * width)
+        return torch.batch_norm(x, weight, bias, mean, variance, True, 1.0, eps, internals.uses_cudnn()), moments
+
+    def update(self, moments: Tensor, momentum: float | None) -> None:
+        rate = float(momentum or 0), int(momentum is None)
+        self._updaters[moments.dtype](1, 1, *self._buffers, pointer(moments), *rate, self._width, self._width)
