@@ -160,6 +160,30 @@ def test_the_tokens_of_such_an_encoders_one_sequence_are_not_taken_for_samples(s
     assert not fits(1 / 2, nn.TransformerEncoder(layer, 6, enable_nested_tensor=False), on(randn(*shape))).whole
 
 
+class Relative(nn.Module):
+    """Attention with a bias that is looked up by distance, as in T5 and Swin, after positions as in Whisper."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.first, self.layers = nn.Linear(16, 16), nn.ModuleList(nn.Linear(16, 48) for _ in range(6))
+        self.how, self.distances, self.positions = how, nn.Embedding(47, 1), nn.Embedding(24, 16)
+
+    def forward(self, x):
+        places = torch.arange(24)
+        h, apart = self.first(x), places[:, None] - places + 23
+        h = h + (self.positions(places) if self.how == "layer" else self.positions.weight[places.expand(len(x), -1)])
+        for layer in self.layers:
+            q, k, v = layer(h).chunk(3, -1)
+            bias = self.distances(apart) if self.how == "layer" else self.distances.weight[apart.flatten()]
+            h = h + (q @ k.mT + bias.view(24, 24)).softmax(-1) @ v
+        return h
+
+
+@pytest.mark.parametrize("how", ["layer", "index"])
+def test_positions_that_are_looked_up_are_not_taken_for_samples(how):
+    assert not fits(1 / 4, Relative(how), on(randn(64, 24, 16))).whole
+
+
 PASSING = {
     "index_add": lambda x, f, source, target: torch.zeros_like(x).index_add(0, target, f(x[source])),
     "scatter_add_": lambda x, f, source, target: x.new_zeros(x.shape).scatter_add_(

@@ -46,6 +46,9 @@ def _gather(recorder: Recording, operator: Operator, arguments: dict[str, Any]) 
     ours = recorder.is_the_models() or (scope.ledger.is_open and scope.owns(running_module()))
     if scope.options.budget is None or scope.unsplit or not (ours and starts.is_allowed(x.device)):
         return NotImplemented
+    is_a_table = mark_of(x) is None and operator.name != "gather"
+    if is_a_table and recorder.pending.deferring and starts.looks_up_positions(x, index, scope):
+        return NotImplemented
     recorder.pending.read([x], f"`{operator.name}` gathers from all of it")
     scope.note_batch(len(index))
     position = ("indices", 0) if "indices" in arguments else ("index", None)
@@ -54,7 +57,7 @@ def _gather(recorder: Recording, operator: Operator, arguments: dict[str, Any]) 
 
 def _added_up(source: Tensor, index: Tensor, rows: int, name: str) -> Tensor:
     """By the caller's own kernel, which says what is wrong with an index, and may take negative ones."""
-    total = source.new_zeros(rows, *source.shape[1:])
+    total = source.new_zeros(rows, *source.shape[index.dim() if name == "index_put" else 1 :])
     if name == "index_put":
         return total.index_put_((index,), source, accumulate=True)
     return total.index_add_(0, index, source) if name == "index_add" else total.scatter_add_(0, index, source)
@@ -74,9 +77,11 @@ def _scatter(recorder: Recording, operator: Operator, arguments: dict[str, Any])
     adds = arguments.get("alpha", 1) == 1 and arguments.get("accumulate", operator.name != "index_put")
     if index is None or not (adds and "out" not in arguments and is_split(mark_of(source))):
         return NotImplemented
-    spans = source.shape if operator.name == "scatter_add" else source.shape[:1]
-    alike = index.shape == spans and (source.shape[1:], source.dtype) == (x.shape[1:], x.dtype)
-    if not (alike and x.is_floating_point() and len(index) >= _MORE * len(x)) or recorder.scope.options.budget is None:
+    axes = index.dim() if operator.name == "index_put" else 1
+    spans = source.shape if operator.name == "scatter_add" else source.shape[:axes]
+    alike = index.shape == spans and (source.shape[axes:], source.dtype) == (x.shape[1:], x.dtype)
+    pays = spans[:axes].numel() >= _MORE * len(x) and recorder.scope.options.budget is not None
+    if not (alike and x.is_floating_point() and pays):
         return NotImplemented
     given = {"source": source, "index": index, "rows": len(x), "name": operator.name}
     total = recorder.defer(_ADDED_UP, given)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from wholebatch._exact.graph.calls import TILED
 from wholebatch._exact.record import images, starts
 from wholebatch._exact.record.recording import Recording
+from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import Operator
 
@@ -24,11 +25,7 @@ def start_at(recorder: Recording, operator: Operator, arguments: dict[str, Any],
             scope.note_batch(len(x))
             return Start(("self", None), len(x))
     if (key := starts.LAYERS.get(operator.name)) is not None:
-        if (
-            recorder.pending.deferring
-            and not in_backward
-            and starts.is_a_table(arguments.get("mat2"), arguments[key], scope)
-        ):
+        if recorder.pending.deferring and not in_backward and _is_the_same_for_all(key, arguments, scope):
             return None
         return recorder.start_at_layer(key, arguments[key])
     start = operator.rule and scope.grain == TILED and images.at_growth(operator, arguments, scope, in_backward)
@@ -36,6 +33,12 @@ def start_at(recorder: Recording, operator: Operator, arguments: dict[str, Any],
     if not start or not recorder.is_open() or not starts.is_allowed(arguments.get("device") or torch.device("cpu")):
         return None
     return start if recorder.is_the_models() else None
+
+
+def _is_the_same_for_all(key: str, arguments: dict[str, Any], scope: Scope) -> bool:
+    if key == "indices":
+        return starts.looks_up_positions(arguments["weight"], arguments[key], scope)
+    return starts.is_a_table(arguments.get("mat2"), arguments[key], scope)
 
 
 def _is_a_large_image(recorder: Recording, x: Tensor, dtype: torch.dtype) -> bool:

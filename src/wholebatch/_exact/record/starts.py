@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ NAMES = {
     "clone",
 }  # all that can start it outside a backward pass
 _TABLES = 256  # that would fit in what the step holds
+_POSITIONS, _LAYERS = 1 / 16, 4  # of what the step holds, and of the budget; the fewest that it is taken to have
 SMALL = 2**16  # bytes
 SUMS = "sum", "mean"
 Summed = tuple[torch.Size, tuple[int, Split]]
@@ -50,6 +52,22 @@ def is_a_table(weight: Tensor | None, rows: Tensor, scope: Scope) -> bool:
     if weight is None or scope.grain or rows.dim() != 2 or weight.dim() != 2:
         return False
     return _TABLES * len(rows) * max(weight.shape) * rows.itemsize <= scope.ledger.unsplit_peak
+
+
+def looks_up_positions(table: Tensor, index: Tensor, scope: Scope) -> bool:
+    """Whether rows are picked for something other than the step's samples, and are few enough to be whole.
+
+    Positions and relative biases are so. Split, they would have to be computed as soon as they met the samples.
+    """
+    if scope.grain != 1 or not scope.batches or not index.dim() or len(index) in scope.batches or not table.numel():
+        return False
+    ledger, budget = scope.ledger, scope.options.budget
+    nbytes = index.numel() * table.nbytes // len(table)
+    # A share is of the whole step, of which little has been seen.
+    room = ledger.allowance.limit(ledger.unsplit_peak) * (_LAYERS if budget.share else 1) if budget else math.inf
+    is_small = nbytes <= _POSITIONS * ledger.unsplit_peak and scope.pinned + nbytes <= _POSITIONS * room
+    scope.pinned += nbytes * is_small
+    return is_small
 
 
 def is_allowed(device: torch.device) -> bool:
