@@ -18,6 +18,7 @@ from exact.test_programs import LINES, SEEDS, Program, Scaled, checkpointed, hoo
 from support.plans import squeezed
 from support.twins import Small, agree, data
 from wholebatch._exact.record import known, notes, starts
+from wholebatch._exact.run.ledger import ledger_of
 
 
 @pytest.fixture
@@ -293,15 +294,106 @@ def viewed_before_its_write(m, step):
     return (m(data()) * row).sin().sum()
 
 
+def written_in_another_base(m, step):
+    y = m(data(6, 4))
+    parts = [y[:, :2].detach(), y[:, 1:].detach()[:, :2]]
+    written = [parts[0][:, 1], parts[1][:, 0]][step // 5]
+    written.mul_(m.z.bias[0])
+    return (parts[step // 5] * data(6, 2)).sin().sum()
+
+
+def read_elsewhere_after_a_write(m, step):
+    table = m.z.weight[:3] * 2
+    rows = table[0], table[1]
+    table[:2].mul_(3)
+    return (m(data()) * rows[step // 5]).sin().sum()
+
+
+def written_elsewhere(m, step):
+    y, table = m(data()), m.z.weight[:3] * 2
+    (y[:, 0], y[:, 1])[step // 5].mul_(3), (table[0], table[1])[step // 8].mul_(3)
+    return (y * table.sum(0)).sin().sum()
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x, scale: (ctx.mark_dirty(x), setattr(ctx, "scale", scale), x.relu_())[2])
+    backward = staticmethod(lambda ctx, dy: (ctx.scale * dy, None))
+
+
+def written_by_a_function(m, step):
+    y = m(data(6, 4))
+    Reversed.apply(y[:, :2], step)
+    return y.sin().sum()
+
+
 def packed(m, step):
     lengths = [4, 4, 2, 1] if step < 5 else [4, 3, 2, 2]
     return (nn.utils.rnn.pack_padded_sequence(m(data(4, 4, 4)), lengths, True).data * data(11, 4)).sin().sum()
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("loss_of", [pasted, banked, viewed_before_its_write, packed])
-def test_a_change_that_is_no_operators_argument(form, loss_of, replays):
-    compare(form, Small(), steps(loss_of))
+@pytest.mark.parametrize("count", [6, 10])
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        *(pasted, banked, viewed_before_its_write, written_in_another_base, read_elsewhere_after_a_write),
+        *(written_elsewhere, written_by_a_function, packed),
+    ],
+)
+def test_a_change_that_is_no_operators_argument(form, count, loss_of, replays, monkeypatch):
+    monkeypatch.setattr(starts, "SMALL", 0)
+    compare(form, Small(), steps(loss_of, count))
+
+
+def activated_in_place(m, step):
+    return F.silu(m(data(6, 4) + step)[:, 1:], inplace=True).sin().sum()
+
+
+def with_a_table_of_its_own(m, step):
+    table = F.linear(data(2, 5, 4) + step, m.z.weight, m.z.bias).relu_()  # on a view of the product
+    return (m(data(6, 4)) * table[1, 2]).sin().sum()
+
+
+def with_biases_by_distance(m, step):
+    return (m(data(6, 4) + step) + m.z.weight[torch.arange(12) % 4].view(3, 4, 4).sum((0, 1))).sin().sum()
+
+
+def with_a_normalised_weight(m, step):
+    weight = torch._weight_norm(m.z.weight, m.z.bias[:, None], 0)
+    return F.linear(m(data(6, 4) + step), weight).sin().sum()
+
+
+def with_a_standardised_weight(m, step):
+    weight = F.batch_norm(m.z.weight[None], None, None, m.z.bias, training=True)[0]
+    return F.linear(m(data(6, 4) + step), weight).sin().sum()
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        *(activated_in_place, with_a_table_of_its_own, with_biases_by_distance),
+        *(with_a_normalised_weight, with_a_standardised_weight),
+    ],
+)
+def test_writes_to_views_and_work_on_weights_do_not_stop_a_replay(loss_of, replays, monkeypatch):
+    monkeypatch.setattr(starts, "SMALL", 0)
+    compare(each_step, Small(), steps(loss_of))
+    assert replays
+
+
+def test_tensors_that_come_and_go_do_not_change_the_graph():
+    """The ids of what backward unpacks are reused at random."""
+    model, programs, kept = Small().double(), [], []
+    for step in range(8):
+        with wb.exact(model, 2, memory="1GiB"):
+            y = model(data())
+            for _ in range(12):
+                y = y * model.z.bias.sigmoid() + model.z.bias.exp()
+                kept += [torch.empty(0) for _ in range(step % 3)]
+            y.register_hook(lambda _: None)
+            y.sum().backward()
+        programs.append(ledger_of(model).computations[-1].program)
+    assert len(set(programs[2:])) == 1
 
 
 @pytest.mark.parametrize(

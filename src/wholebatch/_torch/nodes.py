@@ -22,6 +22,7 @@ keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_grap
 
 
 Leaf = _C._functions.AccumulateGrad
+_COPY_SLICES, _AS_STRIDED = _C._functions.CopySlices, _C._functions.AsStridedBackward0
 # Of the nodes that are ready, the one with the highest runs first. It is the order in which they were made.
 priority: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 
@@ -44,7 +45,13 @@ def _saved_names(kind: type) -> list[str]:
 Place = tuple[str, int | None]  # of a saved tensor: its node's attribute, and an index if that is a list
 
 
+def wrapped_by(node: Any) -> Any:
+    """A write to a view gets a node for all of the view's base, around the operator's own. Any other is its own."""
+    return getattr(node, "_wrapped_node", None) or node if type(node) is _COPY_SLICES else node
+
+
 def places_of(node: Any) -> list[Place]:
+    node = wrapped_by(node)
     names = ["saved_tensors"] if is_custom(node) else [name.removeprefix("_raw") for name in _saved_names(type(node))]  # type: ignore[arg-type]
     found = ((name, unpacked(node, (name, None))) for name in names)
     return [(name, index) for name, item in found for index in (range(len(item)) if type(item) is tuple else [None])]
@@ -53,7 +60,7 @@ def places_of(node: Any) -> list[Place]:
 def unpacked(node: Any, place: Place) -> Any:
     """None if it has been freed or overwritten, which the node will say for itself."""
     try:
-        item = getattr(node, place[0])
+        item = getattr(wrapped_by(node), place[0])
     except RuntimeError:
         return None
     return item if place[1] is None else item[place[1]]
@@ -103,10 +110,20 @@ def is_of(node: Any, function: type[torch.autograd.Function]) -> bool:
 def is_built_in(node: Any) -> bool:
     """Whether it is PyTorch's own derivative of an operator, and so follows from that operator's arguments.
 
-    The two nodes that autograd makes for itself when a view's memory is written are not: they hold where the view lies.
+    The two nodes that autograd makes for itself when a view is written also hold where the view lies: see `views_in`.
     """
-    name = type(node).__name__
-    return getattr(_C._functions, name, None) is type(node) and "Backward" in name and name != "AsStridedBackward0"
+    if type(node) is _AS_STRIDED:  # otherwise nothing shows the strides of its base
+        return type(node.next_functions[0][0]) is _COPY_SLICES
+    kind = type(wrapped_by(node))
+    return getattr(_C._functions, kind.__name__, None) is kind and "Backward" in kind.__name__
+
+
+def views_in(order: list[Any]) -> list[Any]:
+    """What those two show of themselves."""
+    if _COPY_SLICES not in map(type, order):
+        return []
+    places = [(x._saved_size, x._saved_stride, x._saved_storage_offset) for x in order if type(x) is _AS_STRIDED]
+    return [*places, *(type(wrapped_by(x)) for x in order if type(x) is _COPY_SLICES)]
 
 
 def gradient_dtypes(leaves: list[Any]) -> list[torch.dtype | None]:

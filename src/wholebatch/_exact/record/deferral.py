@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from wholebatch._exact.graph.calls import BLIND, PASSES, RESULT, Call
 from wholebatch._exact.graph.layout import Layout
@@ -14,9 +14,11 @@ from wholebatch._exact.record.cursor import Known, Source, tensors_by_position
 from wholebatch._exact.record.lazy import CAST_OF, MARK, Buffer
 from wholebatch._exact.record.pending import Pending
 from wholebatch._exact.record.scope import Scope
+from wholebatch._exact.rules import making
 from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import Operator
 from wholebatch._exact.run.values import Binding, Value
+from wholebatch._torch import nodes
 from wholebatch._torch.storage import base_of, storage_of
 
 
@@ -50,6 +52,9 @@ def defer(
     known = pending.cursor.advance(expected, sources, scope.grain) if expected else None
     known = known or pending.cursor.branch(operator, arguments, start, sources, scope.grain)
     if (call := known.call) is None:
+        return NotImplemented
+    # In backward, what is made like a sum is about to have one written into it. In forward it may be read at once.
+    if not (call.batch or backward) and operator.name in making.NAMES:
         return NotImplemented
     grows = start is not None and start.grows
     # The gradient of `as_strided`, which is how channels-last is pooled, starts as zeros that are then copied into.
@@ -96,7 +101,7 @@ def bind(
             needs_a_gradient = tensor.requires_grad
             saved = not (backward or needs_a_gradient) and _saves_inputs(call, tensors)
             if call.reads[len(inputs)].split is None:
-                weight_gradient_bytes += tensor.nbytes if needs_a_gradient else 0
+                weight_gradient_bytes += tensor.nbytes if needs_a_gradient and not backward else 0
                 parameter = parameter or parameter_of(tensor)
             inputs.append(pending.snapshots.take(tensor, scope, backward, not aside, saved))
             are_saved.append(saved)
@@ -130,8 +135,16 @@ def _given(reads: tuple[int, ...], tensors: list[Tensor], marks: list[Any]) -> l
 
 
 def parameter_of(weight: Tensor) -> int:
-    """The id of the parameter that it is a view or a cast of."""
-    return getattr(storage_of(weight), CAST_OF, 0) or id(base_of(weight))
+    """The id of the parameter that it is a view or a cast of, or else a number for the autograd node that made it.
+
+    The id of a tensor that soon goes would be another's at random, and each step would get a graph of its own.
+    """
+    if cast := getattr(storage_of(weight), CAST_OF, 0):
+        return cast
+    base = base_of(weight)
+    if base.grad_fn is not None:
+        return -1 - nodes.priority(base.grad_fn)
+    return id(base) if base.requires_grad or isinstance(base, nn.Parameter) else 0
 
 
 def _saves_inputs(call: Call, tensors: list[Tensor]) -> bool:

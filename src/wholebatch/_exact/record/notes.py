@@ -25,6 +25,7 @@ from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.record.trace import Trace
 from wholebatch._exact.record.tracing import Untraceable, present, require
 from wholebatch._exact.rules.operators import Operator
+from wholebatch._exact.rules.step import never_split
 from wholebatch._exact.run.values import Binding, Value
 from wholebatch._torch import nodes, storage
 
@@ -163,8 +164,8 @@ class Notes:
     def whole(self, operator: Operator, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if nodes.accumulates(nodes.running()):  # which `Replay.deliver` does for itself
             return
-        is_plain = not (operator.communicates or operator.resizes) and hasattr(operator.target, "tags")
-        require(is_plain and not any(tag in operator.target.tags for tag in _DEPEND_ON_VALUES))  # type: ignore[attr-defined]
+        tags = getattr(operator.target, "tags", () if operator.rule is never_split else None)  # ours have none
+        require(not (operator.communicates or operator.resizes or any(x in _DEPEND_ON_VALUES for x in present(tags))))
         require(
             all(x is None or isinstance(x, Tensor) for x in (result if type(result) in (list, tuple) else [result]))
         )

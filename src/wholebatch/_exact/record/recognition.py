@@ -14,7 +14,7 @@ from wholebatch._batchnorm import normalise
 from wholebatch._exact.record.known import KnownBackward
 from wholebatch._exact.record.lazy import mark_of
 from wholebatch._exact.record.recording import Recording
-from wholebatch._exact.record.trace import Trace
+from wholebatch._exact.record.trace import UNSEEN_VIEWS, Trace
 from wholebatch._kernels import backends
 from wholebatch._torch import dispatch, flags, internals, nodes, storage
 
@@ -106,7 +106,7 @@ def _graph(order: list[Any], first: int) -> list[Any]:
     places = dict(zip(order, range(len(order)), strict=True))
     edges = list(chain.from_iterable(chain.from_iterable(map(_edges, order))))
     numbers = [number - first for number in map(nodes.priority, order) if number != nodes.FIRST]
-    return [*map(type, order), *numbers, *map(places.get, edges, edges)]
+    return [*map(type, order), *numbers, *map(places.get, edges, edges), *nodes.views_in(order)]
 
 
 def _callers(order: list[Any], trace: Trace) -> list[int] | None:
@@ -115,6 +115,8 @@ def _callers(order: list[Any], trace: Trace) -> list[int] | None:
     inner = {place: node for place, node in enumerate(order) if not nodes.accumulates(node)}
     sources = {source for node in inner.values() for source, _ in node.next_functions} - {None}
     if sources != set(order[1:]) or not all(trace.first <= nodes.priority(x) < trace.last for x in inner.values()):
+        return None
+    if UNSEEN_VIEWS in trace.entries and nodes.views_in(order):
         return None
     others = {place: node for place, node in inner.items() if not normalise.made(node)}
     if not all(map(nodes.is_built_in, others.values())):

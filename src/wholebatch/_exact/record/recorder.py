@@ -43,7 +43,7 @@ from wholebatch._exact.record.lazy import Buffer, is_split, mark_of, marks_of, t
 from wholebatch._exact.record.recording import Recording
 from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.record.steps.known import MISS
-from wholebatch._exact.record.trace import constants, makes_a_node
+from wholebatch._exact.record.trace import UNSEEN_VIEWS, constants, gives_a_history, makes_a_node
 from wholebatch._exact.rules.operators import Operator, known, operator_of
 from wholebatch._torch import dispatch, internals, nodes
 
@@ -258,6 +258,8 @@ class Recorder(Recording):
         scope = self.scope
         values = [mark.value for mark in marks if type(mark) is Buffer]
         scope.trace.note_operator(operator, [*kwargs, *constants(given)], values)
+        if operator.written and gives_a_history(tensors):
+            scope.trace.entries.append(UNSEEN_VIEWS)
         # What `_foreach_add_` writes gets a node without being a result, so its `retain_grad` would go unnoticed.
         if operator.communicates or (operator.written and operator.is_multi_tensor):
             scope.trace.forget()

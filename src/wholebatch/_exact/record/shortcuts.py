@@ -18,7 +18,7 @@ from wholebatch._exact.record.cursor import Known, Place, Source, guard_for
 from wholebatch._exact.record.lazy import MARK, Buffer
 from wholebatch._exact.record.pending import Pending
 from wholebatch._exact.record.scope import Scope
-from wholebatch._exact.record.trace import constants
+from wholebatch._exact.record.trace import constants, gives_a_history
 from wholebatch._exact.rules.operators import Operator
 from wholebatch._torch import flags
 from wholebatch._torch.storage import storage_of
@@ -63,6 +63,8 @@ def make(
     tensors, named = list(compress(items, are_tensors)), dict(zip(operator.arguments, args, strict=False), **kwargs)
     numbers = tuple(map(named.__getitem__, call.numbers))
     if call.blank or len(tensors) != len(place.sources) or (operator.written and None in place.sources):
+        return None
+    if operator.written and gives_a_history(tensors):
         return None
     if operator.cheap and any(isinstance(x, float | complex) and x == 0 for x in numbers):  # which equals its negative
         return None

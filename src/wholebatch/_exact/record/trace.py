@@ -20,6 +20,7 @@ from wholebatch._exact.run.values import Value
 from wholebatch._torch import internals, nodes, regions
 
 _MOST_ENTRIES = 2**18  # some 30,000 operators. A loop that never calls backward must not fill the host's memory
+UNSEEN_VIEWS = object()  # an entry: see `gives_a_history`
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -31,6 +32,11 @@ def constants(items: Iterable[Any]) -> list[Any]:
 def makes_a_node(tensors: Iterable[Tensor]) -> bool:
     """Whether an operator on these may have a part in autograd's graph."""
     return any(map(_requires_grad, tensors)) if torch.is_grad_enabled() else internals.is_inside_autograd_function()
+
+
+def gives_a_history(tensors: Sequence[Tensor]) -> bool:
+    """Whether a write to the first makes it need a gradient. Its views then get nodes too, and they were never seen."""
+    return any(map(_requires_grad, tensors)) and not tensors[0].requires_grad
 
 
 class Trace:

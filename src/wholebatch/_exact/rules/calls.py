@@ -23,6 +23,7 @@ from wholebatch._exact.graph.layout import (
 )
 from wholebatch._exact.rules import costs, tiles
 from wholebatch._exact.rules.operators import Operator
+from wholebatch._exact.rules.step import never_split
 from wholebatch._torch import dispatch, flags
 
 _TAKE_HOST_TENSORS = ("index", "index_put")
@@ -313,8 +314,9 @@ def _place(request: Request, step: rules.Step) -> list[Any]:
 
 def _require_no_rule(operator: Operator, step: rules.Step) -> None:
     """With several results, or a layer's, only the rule knows how the real kernel differs from the meta kernel."""
-    is_ours = not (step.batch or dispatch.is_operator(operator.target))
-    if operator.random or "convolution" in operator.name or (len(step.results) > 1 and not is_ours):
+    is_plain = not step.batch and (operator.rule is never_split or not dispatch.is_operator(operator.target))
+    if operator.random or "convolution" in operator.name or (len(step.results) > 1 and not is_plain):
         raise rules.Mixes
-    if operator.name in rules.making.NAMES or step["non_blocking"]:
+    is_for_a_sum = not step.batch and operator.name.startswith("new_")
+    if (operator.name in rules.making.NAMES and not is_for_a_sum) or step["non_blocking"]:
         raise rules.Mixes

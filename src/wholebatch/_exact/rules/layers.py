@@ -9,7 +9,7 @@ from torch import Tensor
 
 from wholebatch._exact.graph.calls import Summed
 from wholebatch._exact.graph.layout import Split
-from wholebatch._exact.rules.step import UNUSED, Mixes, Placement, Rule, Step, apart, batch_first, rule
+from wholebatch._exact.rules.step import UNUSED, Mixes, Placement, Rule, Step, apart, batch_first, never_split, rule
 from wholebatch._kernels import dense
 from wholebatch._torch.dispatch import convolution_format
 
@@ -211,3 +211,6 @@ def _distances(step: Step) -> Split:
     if step["x1"].split and step["x1"].split.axis == step["x1"].ndim - 2:
         return Split(rank - 2, step.lead().outer)
     return apart(step.common(), [rank - 2, rank - 1])
+
+
+rule("_weight_norm_interface_backward")(never_split)  # it waits for the weight's gradient, like any work on a sum

@@ -64,9 +64,7 @@ class Work:
                 value = reference()
                 reads.append(None if value is None or value.maker is None else numbers.setdefault(value, len(numbers)))
             weight_gradient_bytes = 0
-            if (
-                binding.weight_gradient_bytes and binding.parameter not in weights
-            ):  # one that a loop uses again has one gradient
+            if binding.weight_gradient_bytes and binding.parameter not in weights:  # a loop may use it again
                 weight_gradient_bytes = binding.weight_gradient_bytes
                 weights.add(binding.parameter)
             nodes.append(
