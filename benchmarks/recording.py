@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import wholebatch as wb
 from timing import table
 from wholebatch._cli.plan.steps import step_of
-from wholebatch._exact.plan import budgeted
+from wholebatch._exact.graph.cache import graphs
 from wholebatch._exact.record import pending, updates
 from wholebatch._tools.planning.rehearsal import Rehearsal
 
@@ -46,7 +46,7 @@ def one_step(model, x):
 def planning(model, shape, device):
     """Seconds, for forward and backward together at an eighth of the memory, and to find the least budget."""
     spent, step = Counter(), Rehearsal(step_of(model.to(device), shape, None), None)
-    budgeted.plan.cache_clear()
+    graphs.clear()
     timed(step.within, spent, "plan")(step.unsplit_bytes // 8)
     timed(step.least_bytes, spent, "least")()
     return spent["plan"], spent["least"]

@@ -23,8 +23,7 @@ from exact.test_steps import Net, batch, check, long_skip, residual, twins
 from support.interrupts import interrupted
 from support.oracle import close, loss, network, same_buffers, same_gradients, snapshot, step, unchanged, updates
 from support.twins import Kernels, Small, agree, data, two_steps, whole_run
-from wholebatch._exact.lower.lowering import lowered
-from wholebatch._exact.plan.streaming import plan
+from wholebatch._exact.graph.cache import graphs
 from wholebatch._exact.record import cursor
 from wholebatch._exact.run.values import Binding
 
@@ -217,18 +216,18 @@ def test_split_draws_follow_seeding_and_restoring(device):
 def test_each_image_size_is_planned_once():
     exact = wb.Exact(network(), 2)
     for turn in range(2):
-        before = plan.cache_info().misses, lowered.cache_info().misses, len(cursor._memo._new)
+        before = graphs.misses, cursor._memo.misses
         for size in range(31, 52):
             step(exact, torch.randn(3, 3, size, 2))
-        assert (before == (plan.cache_info().misses, lowered.cache_info().misses, len(cursor._memo._new))) == bool(turn)
+        assert (before == (graphs.misses, cursor._memo.misses)) == bool(turn)
 
 
 def test_a_number_that_changes_at_every_step_makes_no_new_plan():
     exact, x = twins(Net(lambda m, x, i: F.leaky_relu(m.a(x) * i + i / 7, 1 / i)))[0], batch()
     for i in range(2, 12):
-        before = plan.cache_info().misses, lowered.cache_info().misses, len(cursor._memo._new)
+        before = graphs.misses, cursor._memo.misses
         loss(exact(x, i)).backward()
-        assert i == 2 or before == (plan.cache_info().misses, lowered.cache_info().misses, len(cursor._memo._new))
+        assert i == 2 or before == (graphs.misses, cursor._memo.misses)
 
 
 @pytest.mark.parametrize("around_the_run", [False, True])

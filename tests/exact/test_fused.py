@@ -12,7 +12,8 @@ import wholebatch as wb
 from exact.test_tiles import tiled
 from support.oracle import same_step
 from support.twins import Kernels
-from wholebatch._exact.lower import lines, lowering
+from wholebatch._exact.graph.cache import graphs
+from wholebatch._exact.lower import lines
 from wholebatch._kernels.formula import GATE
 
 pytest.importorskip("triton")
@@ -43,7 +44,7 @@ def fused(monkeypatch):
         return kernel(sweep, group)
 
     wb.set_backend("triton")
-    lowering.lowered.cache_clear()
+    graphs.clear()
     monkeypatch.setattr(lines.Lines, "_kernel", noting)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     return found
@@ -146,7 +147,7 @@ def test_under_autocast_it_is_as_close_to_the_oracle_as_stock_is(dtype, layout, 
 def test_sweeps_run_unfused_if_their_kernels_give_way(fused, monkeypatch):
     monkeypatch.setattr("wholebatch._kernels.fused.prepare", lambda *_: None)
     check(Block(nn.ReLU), batch(), steps=2)
-    lowering.lowered.cache_clear()
+    graphs.clear()
     assert not fused
 
 

@@ -11,7 +11,7 @@ import wholebatch as wb
 from support.networks import Chain, Residual, images
 from support.twins import Kernels
 from wholebatch._cli.plan.steps import step_of
-from wholebatch._exact.lower.lowering import lowered
+from wholebatch._exact.graph.cache import graphs
 from wholebatch._exact.plan import budgeted
 from wholebatch._kernels import fusers, native
 from wholebatch._tools.planning.rehearsal import Rehearsal
@@ -37,7 +37,7 @@ def test_resnet50(shape, tmp_path):
 def searches(monkeypatch):
     """The number of nodes in each graph that the planner has had to search."""
     found, search = [], budgeted._search
-    budgeted.plan.cache_clear()
+    graphs.clear()
     monkeypatch.setattr(budgeted, "_search", lambda t, *a, **k: (found.append(len(t.nodes)), search(t, *a, **k))[1])
     return found
 
@@ -81,7 +81,7 @@ def test_a_detector_does_not_plan_its_backbone_again(searches, memory):
 def test_plans_and_so_gradients_repeat_to_the_bit():
     model, found = Residual(), []
     for twin in (model, model, copy.deepcopy(model)):
-        budgeted.plan.cache_clear()
+        graphs.clear()
         twin.zero_grad()
         wb.Exact(twin, memory=0.2)(images()).square().sum().backward()
         found.append((wb.explain(twin), [p.grad for p in twin.parameters()]))
@@ -98,13 +98,13 @@ def test_fusing_saves_passes_and_changes_no_bit(settings, layout, dtype, monkeyp
     model, found = Residual().to(memory_format=layout), []
     for fuser in (fusers.on, lambda _: None):
         monkeypatch.setattr(fusers, "on", fuser)
-        lowered.cache_clear()
+        graphs.clear()
         model.zero_grad()
         with Kernels() as kernels, torch.autocast("cpu", enabled=dtype is torch.bfloat16):
             wb.Exact(model, **settings)(images(size=13)).square().sum().backward()
         passes = {name: sum(kernels.rows[name]) for name in ("relu_", "clamp_", "add_")}
         found.append((passes, [p.grad for p in model.parameters()]))
-    lowered.cache_clear()
+    graphs.clear()
     (fused, ours), (plain, theirs) = found
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     assert fused["relu_"] + fused["clamp_"] < plain["relu_"] * (0.25 if dtype is torch.float32 else 0.7)

@@ -18,8 +18,7 @@ from exact.test_programs import LINES, SEEDS, Program
 from support.networks import Chain, images
 from support.plans import squeezed
 from support.twins import FORMS, Small, agree, data
-from wholebatch._exact.lower.lowering import lowered
-from wholebatch._exact.plan import budgeted
+from wholebatch._exact.graph.cache import graphs
 from wholebatch._exact.record import cursor
 from wholebatch._exact.run import ahead
 
@@ -74,7 +73,7 @@ def test_known_shapes_are_neither_planned_nor_lowered_again_and_host_memory_is_f
     model, chance, counts = wb.Exact(Ragged(3), memory="200KiB"), random.Random(0), itertools.cycle([3, 4, 5])
     for _ in range(4):
         epoch()
-    before = budgeted.plan.cache_info().misses, lowered.cache_info().misses, cursor._tree.size
+    before = graphs.misses, cursor._tree.size
     tracemalloc.start()
     try:
         held = []
@@ -85,7 +84,7 @@ def test_known_shapes_are_neither_planned_nor_lowered_again_and_host_memory_is_f
     finally:
         tracemalloc.stop()
     assert wb.explain(model).peak_bytes < wb.explain(model).unsplit_bytes / 2
-    assert before == (budgeted.plan.cache_info().misses, lowered.cache_info().misses, cursor._tree.size)
+    assert before == (graphs.misses, cursor._tree.size)
     assert held[-1] - held[1] < 16 * 1000  # a step's bindings alone are ten times that
 
 

@@ -18,7 +18,8 @@ import wholebatch as wb
 from support.oracle import close, same_gradients
 from support.plans import squeezed
 from support.twins import Kernels
-from wholebatch._exact.lower.rows import graph, patterns
+from wholebatch._exact.graph.cache import graphs
+from wholebatch._exact.lower.rows import patterns
 from wholebatch._exact.run.loop import Loop
 from wholebatch._kernels import row_formula, trust
 from wholebatch._torch import dispatch
@@ -227,11 +228,11 @@ def test_backward_computes_again_what_stock_would_save(launched):
 def test_a_step_runs_on_pytorchs_operators_where_a_kernel_gives_way(launched, monkeypatch):
     prepare = rows.prepare
     monkeypatch.setattr(rows, "prepare", lambda x, *rest, **more: None if x.totals else prepare(x, *rest, **more))
-    graph.fused.cache_clear()
+    graphs.clear()
     try:
         agrees(Around(MIDDLES["layer norm"][0]), tokens())
     finally:
-        graph.fused.cache_clear()
+        graphs.clear()
     assert launched
     assert not any(formula.totals for formula in launched)
 

@@ -14,6 +14,7 @@ from torch import nn
 import wholebatch as wb
 from support.plans import squeezed
 from support.twins import each_operator
+from wholebatch._exact.graph.cache import graphs
 from wholebatch._exact.graph.calls import TILED
 from wholebatch._exact.plan import budgeted
 from wholebatch._exact.record import images, starts
@@ -199,8 +200,8 @@ def tiled(seed, rows=None):
         stack.enter_context(mock.patch.object(starts, "SMALL", 0))
         stack.enter_context(each_operator(noting))
         stack.enter_context(squeezed(seed) if rows is None else mock.patch.object(budgeted._Candidate, "plan", plan))
-        stack.callback(budgeted.plan.cache_clear)
-        budgeted.plan.cache_clear()
+        stack.callback(graphs.clear)
+        graphs.clear()
         yield uncut, tiles
 
 

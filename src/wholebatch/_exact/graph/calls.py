@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
@@ -145,3 +146,4 @@ class Call:
     ordered: bool  # it talks to other ranks, which expect such operators in the order of the program
     cost: Cost
     role: str
+    serial: int = field(default_factory=count().__next__, init=False)  # for a memo that must not keep it alive

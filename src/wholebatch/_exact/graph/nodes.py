@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from wholebatch._exact.graph.calls import TILED, Call, Cost
 from wholebatch._exact.graph.layout import Layout
+from wholebatch._exact.graph.recent import Recent
+
+_MOST_KNOWN = 64  # results for one graph. It has a few for each budget and model
 
 
 class Node(NamedTuple):
@@ -54,6 +58,16 @@ class Graph:
 
     nodes: tuple[Node, ...]
     slots: tuple[Slot, ...]
+    known: Recent[Any] = field(default_factory=lambda: Recent(_MOST_KNOWN), repr=False)  # see `cache`
+
+    def changed(self, nodes: Iterable[Node], slots: Iterable[Slot] | None = None) -> Graph:
+        """One that follows from this. What is worked out from it lasts as long as this is kept."""
+        return Graph(tuple(nodes), self.slots if slots is None else tuple(slots), self.known)
+
+    @functools.cached_property
+    def held(self) -> int:
+        """The bytes of it that are on the device already."""
+        return sum(slot.nbytes for slot in self.slots if slot.held)
 
     @functools.cached_property
     def has_stored(self) -> bool:

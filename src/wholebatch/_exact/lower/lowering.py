@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 
+from wholebatch._exact.graph.cache import kept_with_its_graph
 from wholebatch._exact.graph.calls import Summed
 from wholebatch._exact.graph.nodes import Graph
 from wholebatch._exact.lower import program as ir
@@ -21,11 +21,11 @@ from wholebatch._exact.plan.plans import Plan
 from wholebatch._torch import allocator
 
 
-@functools.lru_cache(maxsize=256)
+@kept_with_its_graph
 def lowered(graph: Graph, plan: Plan, gradients: int, backends: Hashable) -> ir.Program:
     """Up to `gradients` bytes of parameter gradients may be held from the start. `backends` is only a key."""
     layouts: Any = tuple(slot.layout for slot in graph.slots)
-    planned = Graph(plan.graph.nodes[: len(graph.nodes)], graph.slots)  # with its row kernels, less any forecast
+    planned = graph.changed(plan.graph.nodes[: len(graph.nodes)])  # with its row kernels, less any forecast
     fuser, casts = Fuser(planned), _casts_of_sums(graph, plan)
     cuts = {number: slot.held for number, slot in enumerate(graph.slots) if slot.held}
     codes = []

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from wholebatch._exact.graph.cache import kept_with_its_graph
 from wholebatch._exact.graph.nodes import Graph
 from wholebatch._exact.plan import overlap
 from wholebatch._exact.plan.cuts import cuts_of
@@ -45,7 +45,7 @@ def likeness(graph: Graph, room: int) -> Hashable:
     return hash(tuple([node.inputs for node in graph.nodes])), *(round(math.log(max(x, 1), _ALIKE)) for x in sizes)
 
 
-@functools.lru_cache(maxsize=256)
+@kept_with_its_graph
 def plan(graph: Graph, real: int, limits: Limits, way: Way | None = None) -> Plan | Shortfall:
     """Only the first `real` nodes are to run. The rest are forecast. If that `way` fits, no other is tried."""
     if way is not None:

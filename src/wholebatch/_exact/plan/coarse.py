@@ -57,4 +57,4 @@ def by_samples(graph: Graph, shapes: Collection[tuple[int, ...]], samples: int) 
         return any(samples > 1 or len(shape) > 1 or (node.call and node.call.random) for shape in found)
 
     nodes = (node._replace(batch=samples) if node.batch > samples and is_cut(node) else node for node in graph.nodes)
-    return Graph(tuple(nodes), graph.slots)
+    return graph.changed(nodes)

@@ -7,18 +7,17 @@ guess is planned together with the forward, and only the forward is run. A wrong
 
 from __future__ import annotations
 
-import functools
-
+from wholebatch._exact.graph.cache import kept_with_its_graph
 from wholebatch._exact.graph.calls import BLIND, JOIN, MOMENTS, NORMALISE, PASSES, RESULT, Cost
 from wholebatch._exact.graph.nodes import Graph, Node, Slot
 
 _LOSS = 4  # a loss on a whole result holds up to this many more of its size: two that it saves, and their gradients
 
 
-@functools.lru_cache(maxsize=256)
+@kept_with_its_graph
 def with_future(graph: Graph, reserve: int, lasting: int, backward: bool) -> Graph:
     """`graph`, a pause in which Python takes `reserve` bytes, and a backward that holds `lasting` throughout."""
-    return _Mirror(graph).build(reserve, lasting, backward)
+    return graph.changed(*_Mirror(graph).build(reserve, lasting, backward))
 
 
 class _Mirror:
@@ -27,7 +26,7 @@ class _Mirror:
         self._gradients: dict[int, int] = {}
         self._made: set[int] = set()  # the values that need a gradient
 
-    def build(self, reserve: int, lasting: int, backward: bool) -> Graph:
+    def build(self, reserve: int, lasting: int, backward: bool) -> tuple[list[Node], list[Slot]]:
         awaiting = self._awaiting() if backward else []
         joined = sum(self._slots[node.outputs[0]].nbytes for node in awaiting if node.role == JOIN)
         # The gradient of a whole result is whole, and stays for as long as it may be needed for a recomputation.
@@ -37,7 +36,7 @@ class _Mirror:
         places = {id(node): index for index, node in enumerate(self._real)}
         for node in reversed(awaiting):
             self._mirror(node._replace(mirrors=places[id(node)]))
-        return Graph(tuple(self._nodes), tuple(self._slots))
+        return self._nodes, self._slots
 
     def _is_saved(self, value: int) -> bool:
         return self._slots[value].split and self._slots[value].outlives

@@ -6,8 +6,7 @@ too, but that follows cheaply from what waits, so it is recomputed.
 
 from __future__ import annotations
 
-import functools
-
+from wholebatch._exact.graph.cache import kept_with_its_graph
 from wholebatch._exact.graph.nodes import Graph
 from wholebatch._exact.plan import overlap
 from wholebatch._exact.plan.footprint import Footprint
@@ -17,7 +16,7 @@ from wholebatch._exact.plan.stages import Draft, Goal, Stages
 _MOST_REPEATED = 12  # cheap operators worth running again to save storing a value: BatchNorm, Swish and dropout make 8
 
 
-@functools.lru_cache(maxsize=256)
+@kept_with_its_graph
 def plan(graph: Graph, limits: Limits) -> Plan:
     """With nowhere to spill, as on a CPU with no directory, values wait on the device."""
     return _Planner(graph).plan(limits)

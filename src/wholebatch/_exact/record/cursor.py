@@ -18,14 +18,14 @@ from torch import Tensor, nn
 
 from wholebatch._exact.graph.calls import POWERS, Call, Position
 from wholebatch._exact.graph.layout import view_of
-from wholebatch._exact.graph.recent import Recent
+from wholebatch._exact.graph.recent import Returning
 from wholebatch._exact.record.lazy import LazyTensor
 from wholebatch._exact.rules.calls import Argument, Request, Start, work_out
 from wholebatch._exact.rules.operators import Operator
 from wholebatch._torch import flags
 from wholebatch._torch.internals import guard_of
 
-_MOST_CALLS = 10_000  # a detector has some 600 for each image size, of about 2 KiB each
+_MOST_CALLS = 1_500, 10_000  # of about 5 KiB each. A Llama has 90 for each length, and a detector 600 for each size
 _MOST_PLACES = 20_000  # of about 1 KiB each
 _USUAL = (LazyTensor, nn.Parameter, Tensor)
 _SETTINGS = (bool, type(None), str, torch.dtype, torch.device, torch.memory_format, torch.layout)
@@ -76,7 +76,7 @@ class _Tree:
 
 
 _tree = _Tree()
-_memo: Recent[Known] = Recent(_MOST_CALLS)
+_memo: Returning[Known] = Returning(*_MOST_CALLS)
 
 
 def is_plain(cls: type[Tensor]) -> bool:

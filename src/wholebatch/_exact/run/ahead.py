@@ -9,6 +9,7 @@ sweeps, and otherwise they are dropped, so no number depends on a guess.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Hashable
 from itertools import takewhile
 from operator import is_
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from wholebatch._exact.graph.cache import graphs
 from wholebatch._exact.graph.calls import Call
 from wholebatch._exact.lower.program import Code, Program
 from wholebatch._exact.plan.addresses import SMALL
@@ -73,7 +75,7 @@ class HeadStart:
         self._values = {id(value): place for place, value in enumerate(work.values)}
         limit, has_gradients = ledger.allowance.limit(0), torch.is_grad_enabled()
         self._key: Hashable = call, work.graph, options, limit, has_gradients, backends.state()
-        self.guess: Guess | None = None if self._is_short else ledger.guesses.get(self._key)
+        self.guess = None if self._is_short else self._recall()
         self._runner: Runner | None = None
         self.launched = 0
         self.bindings: list[Any] = []
@@ -82,6 +84,15 @@ class HeadStart:
         if self.guess is not None:
             self.bindings = [older[place] for place in self.guess.bindings]
             self._slots = {slot: work.values[place] for slot, place in self.guess.values}
+
+    def _recall(self) -> Guess | None:
+        """It is kept with its program's graph, so that it goes when that does."""
+        reference = self._ledger.guesses.get(self._key)
+        if (program := reference and reference()) is None:
+            return None
+        graphs.keep(program.graph)
+        guess: Guess | None = program.graph.known.get((self._ledger.name, self._key))
+        return guess
 
     def see(self, binding: Binding, values: list[Value]) -> bool:
         """A call has been deferred. Returns whether there is now a sweep to `launch`."""
@@ -185,7 +196,8 @@ class HeadStart:
         if self._ledger.is_short.get(self._first) is not False:  # every layer begins alike, and one long stretch pays
             self._ledger.is_short[self._first] = len(self._turns) < FEWEST
         if not self._is_short:
-            self._ledger.guesses[self._key] = self._learn(work, program)
+            self._ledger.guesses[self._key] = weakref.ref(program)
+            program.graph.known[self._ledger.name, self._key] = self._learn(work, program)
         return None
 
     def _learn(self, work: Work, program: Program) -> Guess | None:

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from wholebatch._exact.graph.cache import graphs
 from wholebatch._exact.graph.calls import Cost
 from wholebatch._exact.graph.recent import Recent
 from wholebatch._exact.plan.allowance import Allowance
@@ -87,11 +88,10 @@ class Ledger:
         self.lock = threading.RLock()
         self.allowance, self.fits = Allowance(), Fits()
         self.reservation = Reservation()
-        self.plans: Recent[Any] = Recent(_MOST_GRAPHS)  # the latest for each graph
+        self.name = object()  # for what a graph keeps of this model's: its latest plan, its gaps, and guesses
         self.ways: Recent[Any] = Recent(_MOST_GRAPHS)  # for graphs that are alike: the first, and how it was planned
         self.is_crowded: Recent[bool] = Recent(_MOST_GRAPHS)  # whether such a step was far too large to keep whole
-        self.gaps: Recent[int] = Recent(_MOST_GRAPHS)  # what each graph has had to leave to the allocator
-        self.guesses: Recent[Any] = Recent(_MOST_GRAPHS)  # see `ahead`
+        self.guesses: Recent[Any] = Recent(_MOST_GRAPHS)  # weak references to the programs: see `ahead`
         self.is_short: Recent[bool] = Recent(_MOST_GRAPHS)
         self.head_start: Any = None
         self.backwards: Recent[Any] = Recent(_MOST_BACKWARDS)  # see `record.recognition`
@@ -139,6 +139,7 @@ class Ledger:
     def open(self, models: Sequence[nn.Module], budget: Budget | None, device: torch.device) -> None:
         """Starts counting at a forward. It begins a new step, unless an earlier one awaits its backward."""
         if not self.awaits_backward:
+            graphs.step += 1
             modules = internals.modules_of(models)
             parameters = [p for p in internals.members_of(modules, "_parameters") if not nn.parameter.is_lazy(p)]
             trained = [(p.numel(), p.itemsize) for p in parameters if p.requires_grad]

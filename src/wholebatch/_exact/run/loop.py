@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -16,6 +15,7 @@ from torch import Tensor
 from wholebatch._errors import WholebatchError
 from wholebatch._exact.emit.source import source_of, usual_flags
 from wholebatch._exact.graph.layout import Region
+from wholebatch._exact.graph.recent import Recent
 from wholebatch._exact.lower.program import Code, Number, Program, Total, Whole
 from wholebatch._exact.run import helpers
 from wholebatch._exact.run.microbatches import Microbatches
@@ -39,11 +39,13 @@ class Compiled(NamedTuple):
 
 
 _programs: weakref.WeakKeyDictionary[Program, dict[int, Compiled]] = weakref.WeakKeyDictionary()
+_codes: Recent[CodeType] = Recent(2**20, len)  # characters, which take some 4 bytes each
 
 
-@functools.lru_cache(maxsize=1024)
 def _code_of(text: str) -> CodeType:
-    return next(x for x in compile(text, _FILE, "exec").co_consts if isinstance(x, CodeType))
+    if (code := _codes.get(text)) is None:
+        code = _codes[text] = next(x for x in compile(text, _FILE, "exec").co_consts if isinstance(x, CodeType))
+    return code
 
 
 def _compiled(program: Program, code: Code) -> Compiled:

@@ -63,7 +63,8 @@ class Planner:
             return local, plan
         key = local.graph, self._allowance.limit(room.whole_step(ledger, self._moment.in_forward))
         if key != self._key:
-            self._key, self._gaps, self._has_emptied = key, max(self._gaps, ledger.gaps.get(key) or 0), False
+            gaps = local.graph.known.get((ledger.name, key[1])) or 0
+            self._key, self._gaps, self._has_emptied = key, max(self._gaps, gaps), False
         try:
             return self._within_the_spill(local, due, wanted)
         except OverBudget as error:
@@ -75,7 +76,7 @@ class Planner:
 
     def reserves(self, work: Work, program: Program) -> bool:
         """Sets the program's memory aside. If it cannot, the next plan will leave more to the allocator."""
-        ledger, start = self._ledger, self._ledger.head_start
+        start = self._ledger.head_start
         if self._key is None:
             return True
         running = start is not None and start.is_running(work, program)
@@ -87,7 +88,7 @@ class Planner:
             self._gaps = self._next_gaps(self._key[1])
             return False
         if self._gaps:
-            ledger.gaps[self._key] = self._gaps
+            self._remember_gaps(self._gaps)
         return True
 
     def _next_gaps(self, limit: int) -> int:
@@ -100,8 +101,13 @@ class Planner:
     def leave_more(self, least: int = 0) -> int:
         """The program has not fitted after all. Returns the gaps that such work will be left from now on."""
         assert self._key is not None
-        gaps = self._ledger.gaps[self._key] = max(self._more_gaps(self._key[1]), least)
+        self._remember_gaps(gaps := max(self._more_gaps(self._key[1]), least))
         return gaps
+
+    def _remember_gaps(self, gaps: int) -> None:
+        assert self._key is not None
+        graph, limit = self._key
+        graph.known[self._ledger.name, limit] = gaps
 
     def _limits(self, space: int) -> Limits:
         return room.limits_of(self._options, self._ledger, space)._replace(capacity=self._capacity)
@@ -243,11 +249,11 @@ class Planner:
         return found
 
     def _remembered(self, graph: Graph, real: int, space: int, slack: int) -> Plan | Shortfall:
-        key = graph, real, self._limits(0)
+        key = self._ledger.name, graph, real, self._limits(0)
         found: Plan | Shortfall | None
-        made_for, found = self._ledger.plans.get(key) or (0, None)
+        made_for, found = graph.known.get(key) or (0, None)
         if found is None or not found.needs <= space <= _STALE * made_for:
-            first, way = self._ledger.ways.get(alike := (budgeted.likeness(graph, space), *key[1:])) or (None, None)
+            first, way = self._ledger.ways.get(alike := (budgeted.likeness(graph, space), *key[2:])) or (None, None)
             way = way if first is not None and first() is not graph else None
             made_for, found = space, budgeted.plan(graph, real, self._limits(space - slack), way)
             if isinstance(found, Plan) and found.way != way:
@@ -255,7 +261,7 @@ class Planner:
         if isinstance(found, Shortfall) and found.least <= space:
             found = budgeted.plan(graph, real, self._limits(space))
         if isinstance(found, Plan):
-            self._ledger.plans[key] = made_for, found
+            graph.known[key] = made_for, found
         return found
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from wholebatch._errors import WholebatchError
+from wholebatch._exact.graph.cache import graphs
 from wholebatch._exact.graph.calls import JOIN, TILED, Call, Read
 from wholebatch._exact.graph.layout import Layout
 from wholebatch._exact.graph.nodes import Graph, Node, Slot
@@ -42,7 +42,9 @@ class Work:
             )
             for number, maker in zip(self.joins, makers, strict=True)
         )
-        self.graph, self.held = _graph(nodes, self._slots(set(wanted), options, ledger), joins)
+        key = nodes, self._slots(set(wanted), options, ledger), joins
+        self.graph = graphs.find(key, lambda: _graph(*key))
+        self.held = self.graph.held
 
     def stored(self) -> dict[int, list[Tensor]]:
         """The micro-batches that are on the device already, by their slots."""
@@ -93,16 +95,14 @@ class Work:
         return tuple(slots)
 
 
-@functools.lru_cache(maxsize=256)
-def _graph(nodes: tuple[Any, ...], slots: tuple[Any, ...], joins: tuple[Any, ...]) -> tuple[Graph, int]:
-    """With the bytes of it that are on the device already."""
+def _graph(nodes: tuple[Any, ...], slots: tuple[Any, ...], joins: tuple[Any, ...]) -> Graph:
     found = [_node(*node) for node in nodes]
     values = [_slot(*slot) for slot in slots]
     for number, most, backward in joins:
         layout: Layout = slots[number][0]
         found.append(Node((number,), (len(values),), layout.batch, most, True, backward, False, False, role=JOIN))
         values.append(Slot(layout.nbytes, False, True, layout=layout))
-    return Graph(tuple(found), tuple(values)), sum(slot.nbytes for slot in values if slot.held)
+    return Graph(tuple(found), tuple(values))
 
 
 def _node(

@@ -133,7 +133,7 @@ def _runs_of(program: Program) -> list[Run]:
 
 def _key(run: Run) -> Hashable:
     borders = run.tile and (not run.tile.start, run.tile.stop == run.tile.batch)
-    return run.call, run.samples, len(run.sums), borders
+    return run.call.serial, run.samples, len(run.sums), borders
 
 
 def _staging(run: Run) -> int:

@@ -134,7 +134,7 @@ class Rehearsal:
 
     def _adapted(self, graph: Graph) -> Graph:
         nodes = tuple(node._replace(cost=_on_a_gpu(node.cost)) for node in graph.nodes)
-        return Graph(nodes, graph.slots) if self._for_a_gpu else graph
+        return graph.changed(nodes) if self._for_a_gpu else graph
 
     def _fused(self, graph: Graph) -> Graph:
         """With the row kernels that a GPU would have. None is compiled."""

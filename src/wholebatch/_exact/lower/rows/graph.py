@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from wholebatch._exact.graph.cache import kept_with_its_graph
 from wholebatch._exact.graph.nodes import Graph, Node, Slot
 from wholebatch._exact.graph.recent import Recent
 from wholebatch._exact.lower.operands import call_of
@@ -27,7 +28,7 @@ _MOST_PATTERNS = 32
 _patterns: Recent[patterns.Pattern] = Recent(_MOST_PATTERNS)
 
 
-@functools.lru_cache(maxsize=256)
+@kept_with_its_graph
 def fused(graph: Graph, state: Hashable) -> Graph:
     """On the devices that have Triton. The back ends' `state` is only a key."""
 
@@ -38,13 +39,13 @@ def fused(graph: Graph, state: Hashable) -> Graph:
     return with_row_kernels(graph, on)
 
 
-@functools.lru_cache(maxsize=256)
+@kept_with_its_graph
 def fused_with(graph: Graph, future: Graph, state: Hashable) -> Graph:
     """The same for `future`, which is `graph` and a forecast. One that reads nothing changes no group."""
     forecast = future.nodes[len(graph.nodes) :]
     if any(node.inputs for node in forecast):
         return fused(future, state)
-    return future if (found := fused(graph, state)) is graph else Graph(found.nodes + forecast, future.slots)
+    return future if (found := fused(graph, state)) is graph else future.changed(found.nodes + forecast)
 
 
 def with_row_kernels(graph: Graph, on: Callable[[torch.device], Prepare | None]) -> Graph:
@@ -69,7 +70,7 @@ def with_row_kernels(graph: Graph, on: Callable[[torch.device], Prepare | None])
             nodes, hows, is_complete = None, {index: how for index, how in hows.items() if index not in refused}, False
         elif is_complete:
             _patterns[structure] = patterns.pattern_of(once, nodes, groups, grouper)
-    return Graph(tuple(nodes), graph.slots)
+    return graph.changed(nodes)
 
 
 def _candidates(graph: Graph, on: Callable[[torch.device], Prepare | None]) -> dict[int, Rowwise]:

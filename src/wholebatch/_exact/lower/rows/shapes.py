@@ -37,7 +37,7 @@ class Rowwise:
     orders: tuple[Sizes, ...]  # in which its rows can be gone through, the order of its result's memory first
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1024)
 def rowwise(call: Call) -> Rowwise | None:
     write = operators.OPERATORS.get(call.name) or (operators.pointwise if operators.pointwise_name(call) else None)
     if write is None or not (call.batch and call.reads) or call.random or any(read.reach for read in call.reads):
