@@ -85,6 +85,8 @@ POOLS = {
     "in two stages": lambda h: (h == h.amax(-1).max()) + (h - h.min(-1)[0].min()).detach().sqrt(),
     "far from the root": lambda h: ((((h - h.min()) * 2 / 3 * 4 / 5) * 6 / 7).detach() + 0).sqrt(),
     "pooled before the root": lambda h: F.max_pool2d(h.min() - h, 3, 1, 1).detach().neg().sqrt(),
+    "through Python": lambda h: (h - h.min().item()).detach().sqrt(),
+    "equal through Python": lambda h: (h == h.max().item()) + (-float(h.detach().min()) + h).detach().sqrt(),
     "guarded": guarded,
     "logged": logged,
     "clamped": lambda h: h.clamp(max=(top := h.kthvalue(7, 3, True).values.detach())) + top,

@@ -14,7 +14,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -54,7 +55,7 @@ def before(recorder: Recording, operator: Operator, arguments: dict[str, Any]) -
         own, x = sorted(tensors, key=lambda x: (x.numel(), batch_of(x)))
         return _nearest_once(recorder, x, own) if batch_of(x) else NotImplemented
     if recorder.pending.has_extremes and not _is_smooth(operator, arguments):
-        for value in _met_again([buffer.value for buffer in buffers], recorder.pending):
+        for value in _met_again([buffer.value for buffer in buffers], arguments.values(), recorder.pending):
             _compute_once(recorder, value, buffers[0].scope)
     return NotImplemented
 
@@ -78,11 +79,14 @@ def _sources(values: list[Any]) -> set[Value]:
     return found
 
 
-def _met_again(values: list[Any], pending: Pending) -> list[Value]:
-    """The split values that those follow from twice: directly, and through an extreme of the batch."""
+def _met_again(values: list[Any], given: Iterable[Any], pending: Pending) -> list[Value]:
+    """The split values that those follow from twice: directly, and through an extreme of the batch. That may be
+    among the numbers that are `given` with them."""
     sources = _sources(values)
-    inputs = [x for value in sources if value.maker for x in value.maker.inputs] if pending.picked else []
-    found = {x for x in sources if x.maker and any(each.is_among(inputs) for each in pending.picked.get(x, ()))}
+    makers = [value.maker for value in sources if value.maker and pending.picked]
+    inputs = [x for maker in makers for x in maker.inputs]
+    numbers = [x for x in chain(given, *(maker.numbers for maker in makers)) if type(x) is float]
+    found = {x for x in sources for each in pending.picked.get(x, ()) if x.maker and each.is_in(inputs, numbers)}
     for maker in (value.maker for value in sources if not value.layout.batch):
         if maker is not None and picks(maker.call.name) and maker.call.arguments.get("ord", math.inf) == math.inf:
             both = [x for x in _sources([maker.inputs[0]]) & sources if x.layout.batch and x.maker]

@@ -7,7 +7,7 @@ corrected to have the very extreme that it had.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from wholebatch._exact.graph.calls import Call, Summed
 from wholebatch._exact.run.values import Binding, Value, made_by
-from wholebatch._torch import storage
+from wholebatch._torch import dispatch, storage
 
 _NAMES = "min", "max", "amin", "amax"
 
@@ -26,10 +26,16 @@ class Picked(NamedTuple):
     tensor: Tensor  # which Python may be given, and may write to
     numbers: Tensor
 
-    def is_among(self, inputs: Iterable[Any]) -> bool:
-        """Those are values, and snapshots, which share their tensors' addresses."""
+    def is_in(self, inputs: Iterable[Any], numbers: Collection[float]) -> bool:
+        """The `inputs` are values, and snapshots, which share their tensors' addresses. `numbers` are Python's."""
         address = storage.address_to_read(self.tensor)
-        return any(x is self.result() if type(x) is Value else storage.address_to_read(x) == address for x in inputs)
+        if any(x is self.result() if type(x) is Value else storage.address_to_read(x) == address for x in inputs):
+            return True
+        return (
+            bool(numbers)
+            and self.numbers.numel() == 1
+            and abs(dispatch.under(None, self.numbers.item)) in map(abs, numbers)
+        )
 
     def restore(self, whole: Tensor) -> None:
         """Moves the numbers that are now at or beyond it."""
