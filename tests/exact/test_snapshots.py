@@ -1,5 +1,6 @@
 """A deferred operator keeps the values that it was given, whichever kernel writes, and weights stay where they are."""
 
+import copy
 import threading
 
 import pytest
@@ -111,6 +112,32 @@ def test_a_dlpack_view_follows_its_weight(device, form, export, update, pytestco
         return results
 
     agree(form, wide(), loop)
+
+
+@pytest.mark.parametrize("when", ["before the block ends", "before backward"])
+@pytest.mark.parametrize("settings", [{"microbatch": 2}, {"microbatch": 2, "memory": "1GiB"}], ids=str)
+@pytest.mark.parametrize("write", [lambda x: x.mul_(2), lambda x: x[3, 5].add_(1e-9)])
+def test_a_write_through_that_view_in_mid_step_is_refused(write, settings, when):
+    model = wide().double()
+    view, oracle = torch.from_dlpack(model.wide.weight.detach()), copy.deepcopy(model)
+
+    def step(is_written):
+        with wb.exact(model, **settings):
+            loss = model(data()).sin().sum()
+            if is_written:
+                write(view)
+            if when == "before backward":
+                return loss.backward()
+        return loss.backward()
+
+    for _ in range(5):  # the last of which are replayed
+        step(False), model.zero_grad()
+    with pytest.raises(wb.WholebatchError, match=r"layer 'wide'.*\(128, 128\).*DLPack.*after backward"):
+        step(True)
+    assert all(p.grad is None for p in model.parameters())
+    oracle.load_state_dict(model.state_dict())
+    step(False), oracle(data()).sin().sum().backward()
+    torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (model, oracle)))
 
 
 @pytest.mark.parametrize("form", FORMS)

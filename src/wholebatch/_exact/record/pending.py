@@ -202,6 +202,7 @@ class Pending:
 
     def _fail(self, taken: list[updates.Update], error: BaseException) -> None:
         updates.abandon(taken)
+        self.snapshots.forget_exported()
         values = [buffer.value for buffer in self.live() if buffer.value]
         if isinstance(error, OverBudget):
             self.scope.ledger.restore_buffers()
@@ -317,6 +318,8 @@ class Pending:
         extremes = picked.coming(due) if self.has_extremes and not ends else []
         try:
             self.streams.wait()
+            if due or values:
+                self.snapshots.check_exported()
             moment = Moment(
                 in_forward, in_backward, ends, not everything, scope.name, self.step_notes and self.step_notes.running
             )

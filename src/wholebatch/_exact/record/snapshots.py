@@ -6,18 +6,21 @@ copied just before one, or when the recorder leaves.
 
 A lazy clone does not see a write through a raw pointer, and a write that it does see moves the original away from
 that pointer. So none is taken of memory that a CUDA graph or a DLPack alias may know. A large weight that has such an
-alias is cloned lazily all the same, but counts as borrowed, so that it is the snapshot that moves.
+alias is cloned lazily all the same, but counts as borrowed, so that it is the snapshot that moves. A write
+through that alias is found by a checksum, and refused.
 """
 
 from __future__ import annotations
 
 import threading
 import weakref
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from wholebatch._errors import WholebatchError
 from wholebatch._exact.graph.layout import View, view_of
 from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.run import room
@@ -26,6 +29,7 @@ from wholebatch._torch import cuda, dispatch, exports, storage
 
 # Another view of a weight is nearly always a `state_dict`'s, and no export. A small one is copied without asking which.
 _SMALL = 2**16  # bytes
+_INTEGERS = {x.itemsize: x for x in (torch.int8, torch.int16, torch.int32, torch.int64)}
 _EXPORTED = "_wholebatch_exported"  # on a weight's storage, from one forward to the next
 
 
@@ -60,7 +64,20 @@ class _Shared(NamedTuple):
     snapshots: Snapshots
 
 
+class _Exported(NamedTuple):
+    weight: Tensor
+    checksum: Tensor
+    scope: Scope
+
+
 unchecked: dict[int, list[_Shared]] = {}  # by thread
+
+
+def _checksum_of(weight: Tensor) -> Tensor:
+    """Of its bits, so it does not depend on the order of adding. The sum alone would miss a doubling, by wrapping."""
+    parts = torch.view_as_real(storage.alias(weight)) if weight.is_complex() else storage.alias(weight)
+    bits = parts.view(_INTEGERS[parts.itemsize])
+    return torch.stack((bits.sum(dtype=bits.dtype), bits.amin(), bits.amax()))
 
 
 def _copy_now(lazy: Tensor) -> None:
@@ -76,7 +93,7 @@ def check_for_aliases() -> None:
                 continue
             if is_a_weight and tensor.nbytes > _SMALL:
                 setattr(storage.storage_of(tensor), _EXPORTED, True)
-                snapshots.borrow(tensor, copy, scope, False)
+                snapshots.borrow_exported(tensor, copy, scope, False)
             else:
                 dispatch.under(None, _copy_now, copy)
                 _count_copy(scope.ledger, copy, False)
@@ -85,6 +102,7 @@ def check_for_aliases() -> None:
 class Snapshots:
     def __init__(self) -> None:
         self.borrowed: dict[int, list[tuple[weakref.ref[Tensor], Scope, bool]]] = {}  # by the id of the storage
+        self._exported: dict[int, _Exported] = {}  # likewise
 
     def take(self, tensor: Tensor, scope: Scope, backward: bool, lazily: bool, saved: bool) -> Tensor:
         """Not `lazily` on a side stream: CUDA would make the copy on the default one, unordered with the write.
@@ -106,7 +124,7 @@ class Snapshots:
         if lazily and not exposed and (copy := storage.lazy_copy(tensor)) is not None:
             ledger.count_shared(tensor, copy)
             if getattr(memory, _EXPORTED, False):
-                self.borrow(tensor, copy, scope, backward)
+                self.borrow_exported(tensor, copy, scope, backward)
             elif fresh and not tensor.requires_grad:
                 unchecked.setdefault(threading.get_ident(), []).append(_Shared(tensor, copy, saved, scope, self))
         elif (backward or is_a_weight) and not _may_change_unseen(tensor):
@@ -121,11 +139,36 @@ class Snapshots:
     def borrow(self, tensor: Tensor, alias: Tensor, scope: Scope, backward: bool) -> None:
         self.borrowed.setdefault(id(storage.storage_of(tensor)), []).append((weakref.ref(alias), scope, backward))
 
+    def _is_lent(self, key: int) -> bool:
+        return any(reference() is not None for reference, _, _ in self.borrowed.get(key, ()))
+
+    def borrow_exported(self, weight: Tensor, alias: Tensor, scope: Scope, backward: bool) -> None:
+        if not self._is_lent(key := id(storage.storage_of(weight))):
+            base = storage.base_of(weight)
+            self._exported[key] = _Exported(base, dispatch.under(None, _checksum_of, base), scope)
+        self.borrow(weight, alias, scope, backward)
+
+    def check_exported(self, keys: Iterable[int] | None = None) -> None:
+        """Makes the host wait for the device, if there is any such weight."""
+        for key in filter(self._is_lent, self._exported.keys() & (self._exported if keys is None else keys)):
+            weight, checksum, scope = self._exported[key]
+            if not torch.equal(_checksum_of(weight), checksum):
+                raise WholebatchError(
+                    f"a weight of {scope.name([id(weight)])}, of shape {tuple(weight.shape)}, has been written through "
+                    "a DLPack view in mid-step, while wholebatch.exact still needed its old values. Write it after "
+                    "backward, or through the parameter itself."
+                )
+
+    def forget_exported(self) -> None:
+        self._exported = {}
+
     def own(self, tensors: list[Tensor] | None = None) -> bool:
         """Copies what is borrowed from those tensors, or from any. Returns whether there was anything to copy."""
         keys = list(self.borrowed) if tensors is None else [id(storage.storage_of(tensor)) for tensor in tensors]
         copies: dict[tuple[int, View], Tensor] = {}  # a weight that a loop uses again is copied once
+        self.check_exported(keys)
         for key in keys:
+            self._exported.pop(key, None)
             for reference, scope, backward in self.borrowed.pop(key, ()):
                 if (alias := reference()) is None:
                     continue

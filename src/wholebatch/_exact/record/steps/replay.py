@@ -221,6 +221,7 @@ class StepReplay(Replayed):
                 return None
             runner = self._start and self._start.hand_over(program, self._known.guess, bindings)
             try:
+                self.pending.snapshots.check_exported()
                 if runner is None and not ledger.reservation.is_ready_for(program, ending.asked, {}):
                     return None
                 is_new = runner is None and ledger.reservation.is_new(program)
