@@ -218,7 +218,7 @@ def main():
             samples = [s for s in info.sample_inputs(options.device, dtype, gradients) if splits(tree_leaves(s.input))]
             for sample in samples[:: -(-len(samples) // options.samples) or 1]:
                 check(info.name, info.op, ((sample.input, *sample.args), sample.kwargs), dtype, counts)
-    missed = [name for name in rules.RULES if name not in SPLIT]
+    missed = [name for name, rule in rules.RULES.items() if name not in SPLIT and rule is not rules.step.never_split]
     missed = [name for name in missed if not any(word in name for word in ONLY_ON_A_GPU) or "for_cpu" in name]
     print(f"{counts['cases']} cases, {counts['wrong']} wrong, {len(SPLIT)} operators split; rules never used: {missed}")
     print("of those for a GPU:", sorted(name for name in SPLIT if any(word in name for word in ONLY_ON_A_GPU)))
