@@ -41,8 +41,9 @@ def callers() -> Iterator[FrameType]:
 
 
 def calls() -> Iterator[tuple[nn.Module, tuple[Any, ...]]]:
-    """The modules that this thread is in a call of, innermost first, with their positional arguments."""
-    return ((frame.f_locals["self"], frame.f_locals["args"]) for frame in callers() if frame.f_code is _CALL)
+    """The modules that this thread is in a call of, innermost first, with their arguments, the named ones last."""
+    found = (frame.f_locals for frame in callers() if frame.f_code is _CALL)
+    return ((names["self"], (*names["args"], *names["kwargs"].values())) for names in found)
 
 
 def selves() -> Iterator[nn.Module]:

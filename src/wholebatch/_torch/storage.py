@@ -208,6 +208,10 @@ is_lazy_copy = _C._is_cow_tensor
 alias: Callable[[Tensor], Tensor] = _C.TensorBase.data.__get__  # with no tie to the tensor but its memory
 
 
+def is_strided(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
 def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 

@@ -21,6 +21,7 @@ from wholebatch._exact.graph.calls import TILED
 from wholebatch._exact.record import (
     attention,
     backward,
+    batches,
     batchnorm,
     crops,
     draws,
@@ -132,11 +133,16 @@ class Recorder(Recording):
         finally:
             self.is_moving = False
 
+    def _may_start(self, operator: Operator, tensors: list[Tensor]) -> bool:
+        return operator.name in starts.NAMES or batches.among(self, operator, tensors) is not None
+
     def _may_begin_a_step(self, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         operator = operator_of(func)
-        if operator is None or operator.name not in starts.NAMES or nodes.task() != self.task or dispatch.is_tracing():
+        if operator is None or nodes.task() != self.task or dispatch.is_tracing():
             return False
-        self._join_forward(tensors_in(args), kwargs)
+        if not self._may_start(operator, tensors := tensors_in(args)):
+            return False
+        self._join_forward(tensors, kwargs)
         return not self.is_moving and steps.may_begin(self)
 
     def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -194,7 +200,8 @@ class Recorder(Recording):
         if operator.written or operator.communicates or operator.resizes:
             writes.before(self, operator, args, kwargs, tensors, marks)
         expand = draws.draw if operator.random and operator.rule else _EXPANSIONS.get(operator.name)
-        if marks or expand or operator.communicates or in_backward or self.is_moving or operator.name in starts.NAMES:
+        may_start = in_backward or self.is_moving or (not marks and self._may_start(operator, tensors))
+        if marks or expand or operator.communicates or may_start:
             arguments = dict(zip(operator.arguments, args, strict=False), **kwargs)
             if (device := kwargs.get("device")) is not None and device.index is None and device.type != "cpu":
                 arguments["device"] = dispatch.under(None, _with_index, device)

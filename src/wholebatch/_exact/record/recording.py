@@ -53,6 +53,7 @@ class Recording(dispatch.Mode):
         self.counted: Any = None  # the stock layer that has just raised its counter, for an update that is to be made
         self.draw: Any = None  # stands for the random operator that is being recorded: see `draws`
         self.folded: tuple[Callable[[], Any], int] = lambda: None, 0  # the latest view of rows, and its samples
+        self.batch: Callable[[], Any] = lambda: None  # the memory of the latest to be split early: see `batches`
         self._prune_at = _FEWEST_TO_PRUNE
 
     def is_the_models(self) -> bool:

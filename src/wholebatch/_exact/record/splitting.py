@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from wholebatch._exact.graph.calls import TILED
-from wholebatch._exact.record import images, starts
+from wholebatch._exact.record import batches, images, starts
 from wholebatch._exact.record.recording import Recording
 from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.rules.calls import Start
@@ -28,6 +28,8 @@ def start_at(recorder: Recording, operator: Operator, arguments: dict[str, Any],
         if recorder.pending.deferring and not in_backward and _is_the_same_for_all(key, arguments, scope):
             return None
         return recorder.start_at_layer(key, arguments[key])
+    if not in_backward and (early := batches.start_at(recorder, operator, arguments)):
+        return early
     start = operator.rule and scope.grain == TILED and images.at_growth(operator, arguments, scope, in_backward)
     start = start or (operator.rule and starts.at_growth(operator, arguments, scope, in_backward))
     if not start or not recorder.is_open() or not starts.is_allowed(arguments.get("device") or torch.device("cpu")):
