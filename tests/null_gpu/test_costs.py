@@ -184,3 +184,17 @@ def test_a_converted_layer_keeps_stocks_kernel_where_the_host_sets_the_pace(samp
     ours, stock = launches(wb.BatchNorm2d(64).cuda()), launches(torch.nn.BatchNorm2d(64).cuda())
     assert ours[0] == stock[0] + more
     assert node in ours[1]
+
+
+def test_a_lone_sweep_fills_its_budget_with_micro_batches_of_any_size():
+    layers = (layer for _ in range(4) for layer in (torch.nn.Linear(256, 256), torch.nn.GELU()))
+    model, x, counts = torch.nn.Sequential(*layers).cuda(), torch.empty(96, 1024, 256, device="cuda"), []
+    for mib in range(200, 420, 30):
+        with wb.exact(model, memory=mib * 2**20):
+            model(x).square().mean().backward()
+        model.zero_grad()
+        (sweep,) = (x for x in ledger_of(model).computations[0].program.plan.sweeps if x.batch)
+        counts.append(-(-96 // sweep.microbatch))
+        assert sweep.microbatch == -(-96 // counts[-1])  # they are as even as can be
+    assert counts == sorted(counts, reverse=True)
+    assert set(counts) - {2, 3, 6, 12, 24, 48, 96}  # which powers of two would give

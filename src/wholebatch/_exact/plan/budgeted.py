@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -219,8 +220,23 @@ class _Candidate:
                     grown.append(index)
             growing = grown[::-1]
         for index, draft in enumerate(drafts):
+            if timeline.limits.accelerator and draft.batch and not (draft.halos or draft.meets_others):
+                self._fill(index, most[index], room)
             self.seconds += self._narrowed(index, room) if draft.batch else self._calls(draft)
         return self
+
+    def _fill(self, index: int, most: int, room: int) -> None:
+        """Micro-batches that need nest in no others can be of any size. Each one fewer saves all its launches."""
+        draft = self._drafts[index]
+        batch, fitting = draft.batch, draft.microbatch
+        sizes = range(fitting + 1, min(2 * fitting, most + 1, batch))
+
+        def is_too_large(size: int) -> bool:
+            draft.microbatch = size
+            return self._peak(index) > room
+
+        count = -(-batch // (fitting + bisect_left(sizes, True, key=is_too_large)))
+        draft.microbatch = -(-batch // count) if count < -(-batch // fitting) else fitting
 
     def _calls(self, draft: Draft) -> float:
         """The seconds that each micro-batch of a sweep takes, whatever its size."""

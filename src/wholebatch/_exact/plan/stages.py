@@ -51,6 +51,11 @@ class Draft:
     behind: int = 0
     halos: Halos | None = None  # if it is tiled
 
+    @property
+    def meets_others(self) -> bool:
+        """Whether it reads or leaves any micro-batches."""
+        return bool(self.loads or self.fetches or self.stores or self.spills)
+
 
 class Stages:
     """With `recuts`, nodes of different batches (frames and videos, say) never share a sweep.
