@@ -8,7 +8,7 @@ Those stay for the rest of the process: removing a kernel would crash any thread
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -49,3 +49,12 @@ def _kernel(operator: Any, stop_sharing: StopSharing) -> Callable[..., Any]:
         return operator.redispatch(keys & _BELOW, *args, **kwargs)
 
     return run
+
+
+def with_versions(write: Callable[[], Any], written: Sequence[Tensor]) -> Any:
+    """Beneath a dispatch mode, only CUDA's own kernels raise the versions, by which autograd knows of a write."""
+    first = next((x for x in written if not x.is_inference()), None)
+    before, result = first is not None and first._version, write()
+    if first is not None and first._version == before:
+        torch.autograd.graph.increment_version(written)
+    return result

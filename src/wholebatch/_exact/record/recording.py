@@ -24,7 +24,7 @@ from wholebatch._exact.record.scope import Scope, running_module
 from wholebatch._exact.record.trace import makes_a_node
 from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import Operator
-from wholebatch._torch import dispatch, internals, nodes, storage
+from wholebatch._torch import dispatch, foreach, internals, nodes, storage
 
 _MOST_CALLS = 8  # of the model with no backward pass, before what they returned is computed: SwAV takes 8 views
 _FEWEST_TO_PRUNE = 4096
@@ -182,7 +182,10 @@ class Recording(dispatch.Mode):
             self.scope.trace.note_whole(tensors)
         # What is done as `.grad` is written, by DDP or by an optimizer in a hook, is not the step's.
         counts = not (found.foreign or nodes.accumulates(nodes.running())) if found else self.scope.ledger.is_open
-        if operator.written or not counts or (operator.name == "empty" and args and args[0] == [0]):
+        if operator.written and operator.is_multi_tensor:
+            written = dict(zip(operator.arguments, args, strict=False), **kwargs)[operator.written[0]]
+            result = foreach.with_versions(partial(dispatch.run, operator.target, args, kwargs), written)
+        elif operator.written or not counts or (operator.name == "empty" and args and args[0] == [0]):
             result = self.pending.again(dispatch.run, operator.target, args, kwargs)
         else:
             result = whole.run(self.pending, self.scope, operator, args, kwargs, tensors, found is not None)
