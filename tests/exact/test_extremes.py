@@ -140,6 +140,15 @@ def test_logits_in_half_of_their_own_size(axes, samples):
     agree(ours, model, loop)
 
 
+def test_a_relus_minimum_is_not_every_zero():
+    model = nn.Linear(4, 50).double()
+    with wb.exact(model, 2, memory="1TiB"):
+        h = model(data(8, 4)).relu()
+        assert h.min().item() == 0 < (h > 0.0).double().mean().item()
+        del h
+    assert not wb.explain(model).whole
+
+
 def test_subtracting_the_batchs_maximum_before_a_smooth_function_keeps_nothing():
     model = nn.Linear(4, 50).double()
     with wb.exact(model, 2, memory="1TiB"):

@@ -184,6 +184,30 @@ def test_positions_that_are_looked_up_are_not_taken_for_samples(how):
     assert not fits(1 / 4, Relative(how), on(randn(64, 24, 16))).whole
 
 
+def test_that_holds_at_every_step_of_one_block():
+    model = Relative("layer").double()
+    with wb.exact(model, memory="1MiB"):
+        for _ in range(12):
+            on(randn(64, 24, 16))(model)
+            assert not wb.explain(model).whole
+
+
+class Towers(nn.Embedding):
+    def __init__(self, prepare):
+        super().__init__(50, 8)
+        self.prepare, self.queries, self.items = prepare, repeated(dense, 24), nn.Linear(8, 16)
+
+    def forward(self, x, ids):
+        queries, words = self.queries(x).mean(), super().forward(self.prepare(ids))
+        return self.items((words[:, None] - words[:, :, None]).tanh().mean(1)) * queries
+
+
+@pytest.mark.parametrize("prepare", [lambda ids: ids, lambda ids: ids.clamp(max=40)])
+def test_a_second_towers_few_tokens_are_no_positions(prepare):
+    x, ids = randn(64, 24, 16), torch.arange(12 * 48).view(12, 48) % 50
+    fits(1 / 6, Towers(prepare), lambda model: model(x, ids).square().mean().backward())
+
+
 PASSING = {
     "index_add": lambda x, f, source, target: torch.zeros_like(x).index_add(0, target, f(x[source])),
     "scatter_add_": lambda x, f, source, target: x.new_zeros(x.shape).scatter_add_(

@@ -116,7 +116,10 @@ def test_a_dlpack_view_follows_its_weight(device, form, export, update, pytestco
 
 @pytest.mark.parametrize("when", ["before the block ends", "before backward"])
 @pytest.mark.parametrize("settings", [{"microbatch": 2}, {"microbatch": 2, "memory": "1GiB"}], ids=str)
-@pytest.mark.parametrize("write", [lambda x: x.mul_(2), lambda x: x[3, 5].add_(1e-9)])
+@pytest.mark.parametrize(
+    "write",
+    [lambda x: x.mul_(2), lambda x: x[3, 5].add_(1e-17), lambda x: x[:2, :2].neg_(), lambda x: x.copy_(x.roll(1, 0))],
+)
 def test_a_write_through_that_view_in_mid_step_is_refused(write, settings, when):
     model = wide().double()
     view, oracle = torch.from_dlpack(model.wide.weight.detach()), copy.deepcopy(model)
@@ -132,12 +135,36 @@ def test_a_write_through_that_view_in_mid_step_is_refused(write, settings, when)
 
     for _ in range(5):  # the last of which are replayed
         step(False), model.zero_grad()
-    with pytest.raises(wb.WholebatchError, match=r"layer 'wide'.*\(128, 128\).*DLPack.*after backward"):
+    with pytest.raises(wb.WholebatchError, match=r"layer 'wide'.*16,384.*DLPack.*after backward"):
         step(True)
     assert all(p.grad is None for p in model.parameters())
     oracle.load_state_dict(model.state_dict())
     step(False), oracle(data()).sin().sum().backward()
     torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (model, oracle)))
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("write", [lambda x: setattr(x, "data", x.data * 0.9), lambda x: on_a_thread([x.data])])
+def test_other_writes_to_an_exported_weight_are_not_blamed_on_its_view(form, write):
+    def loop(model, call):
+        view, y = torch.from_dlpack(model.wide.weight.requires_grad_(False)), call(data())
+        write(model.wide.weight)
+        return y.sin().sum().item(), view.shape
+
+    agree(form, wide(), loop)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_view_of_an_activation_follows_a_multi_tensor_write(device, form):
+    """Beneath any dispatch mode, PyTorch's slow path forgets to raise the versions."""
+
+    def loop(model, call):
+        view = (y := model.to(device) and call(data().to(device)))[:, :2]
+        torch._foreach_mul_([y], 2.0)
+        view.sin().sum().backward()
+        return y._version
+
+    agree(form, Small(), loop)
 
 
 @pytest.mark.parametrize("form", FORMS)

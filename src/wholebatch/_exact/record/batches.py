@@ -20,8 +20,7 @@ from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.rules import making
 from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import Operator
-from wholebatch._torch import internals, storage
-from wholebatch._torch.trees import tensors_of
+from wholebatch._torch import storage
 
 _FEWEST = 5  # samples. Fewer may need tiles, or be an image's channels
 _OF_THE_BUDGET = 1 / 16
@@ -49,8 +48,7 @@ def among(recorder: Recording, operator: Operator, tensors: list[Tensor]) -> Ten
 
 def _is_an_argument(x: Tensor, scope: Scope) -> bool:
     """Or a view of one, with as many samples as the first. A mask for all pairs of tokens has not."""
-    outermost = [given for module, given in internals.calls() if scope.owns(module)][-1:]
-    found = [y for y in tensors_of(outermost) if storage.is_strided(y) and y.dim()]
+    found = scope.arguments()
     if not found or len(found[0]) != len(x) or x.stride(0) != max(x.stride()):
         return False
     if found[0].dim() == 3 and any(getattr(layer, "batch_first", None) is False for layer in scope.members()):

@@ -38,6 +38,7 @@ from wholebatch._torch.recomputation import is_called_by_a_node
 
 _NODES = re.compile(r"(Amax|Amin|Aminmax|Max|Min|LinalgVectorNorm|Norm|Dist|Renorm)Backward\d")
 _FURTHEST = 256  # values to look back through. A residual stream is pointwise all the way
+_BOUNDS = 0, 1, 6  # of activations. As an extreme such a number is exact, and as an operand it is a coincidence
 _WHY = "it meets one of its own values again"
 _JUMPS = "floor ceil trunc frac sign sgn signbit heaviside remainder fmod floor_divide logical_not bucketize"
 _EDGES = "sqrt rsqrt pow reciprocal log log2 log10 log1p xlogy logit acos asin acosh atanh binary_cross_entropy"
@@ -86,6 +87,7 @@ def _met_again(values: list[Any], given: Iterable[Any], pending: Pending) -> lis
     makers = [value.maker for value in sources if value.maker and pending.picked]
     inputs = [x for maker in makers for x in maker.inputs]
     numbers = [x for x in chain(given, *(maker.numbers for maker in makers)) if type(x) is float]
+    numbers = [x for x in numbers if abs(x) not in _BOUNDS]
     found = {x for x in sources for each in pending.picked.get(x, ()) if x.maker and each.is_in(inputs, numbers)}
     for maker in (value.maker for value in sources if not value.layout.batch):
         if maker is not None and picks(maker.call.name) and maker.call.arguments.get("ord", math.inf) == math.inf:

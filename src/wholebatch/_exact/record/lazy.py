@@ -28,6 +28,7 @@ from wholebatch._torch import dispatch, nodes, storage
 
 MARK = "_wholebatch"  # on a storage: its Buffer or, for a real one, the Keeper that has yet to update it
 CAST_OF = "_wholebatch_cast_of"  # on the storage of a weight's cast: the id of the weight, by which its layer is named
+FROM_NOTHING = "_wholebatch_from_nothing"  # on that of a whole result that follows from no tensor, as `arange` does
 NOT_COMPUTED = (
     "this code read the memory of a tensor that wholebatch.exact had not computed yet. Call .data_ptr() on the tensor "
     "first, which computes it whole."

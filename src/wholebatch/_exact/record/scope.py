@@ -18,7 +18,8 @@ from wholebatch._exact.plan.budget import Options
 from wholebatch._exact.record.trace import Trace
 from wholebatch._exact.rules.tiles import FEWEST_ROWS, row_axis
 from wholebatch._exact.run.ledger import Ledger
-from wholebatch._torch import dispatch, internals, nodes, regions
+from wholebatch._torch import dispatch, internals, nodes, regions, storage
+from wholebatch._torch.trees import tensors_of
 
 _PACKAGE = str(Path(__file__).parents[2])
 _LARGE = 16 * 2**20  # bytes. A smaller tensor will not decide whether a step fits on any GPU
@@ -138,6 +139,11 @@ class Scope:
         is_a_model = any(reference() is module for reference in self.models for module in modules[-1:])
         return is_a_model or any(map(self.owns, modules))  # which has to list all their modules
 
+    def arguments(self) -> list[Tensor]:
+        """The tensors that the outermost call of the model's modules has been given."""
+        outermost = [given for module, given in internals.calls() if self.owns(module)][-1:]
+        return [x for x in tensors_of(outermost) if storage.is_strided(x) and x.dim()]
+
     def expect(self, *, fits: bool) -> None:
         budget = self.options.budget
         self.unsplit = fits or (budget is not None and budget.share == 1 and self.options.microbatch is None)
@@ -145,7 +151,7 @@ class Scope:
     def open_step(self, device: torch.device) -> None:
         models = [model for reference in self.models if (model := reference()) is not None]
         if not self.ledger.awaits_backward:
-            self.strays = []
+            self.strays, self.pinned = [], 0
         self.ledger.open(models, self.options.budget, device)
         if len(self.spare) < self.ledger.learners and not torch.is_inference_mode_enabled():
             with dispatch.without_torch_function():

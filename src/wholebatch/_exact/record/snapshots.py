@@ -65,8 +65,9 @@ class _Shared(NamedTuple):
 
 
 class _Exported(NamedTuple):
-    weight: Tensor
+    snapshot: weakref.ref[Tensor]
     checksum: Tensor
+    parameter: int  # its id
     scope: Scope
 
 
@@ -74,10 +75,13 @@ unchecked: dict[int, list[_Shared]] = {}  # by thread
 
 
 def _checksum_of(weight: Tensor) -> Tensor:
-    """Of its bits, so it does not depend on the order of adding. The sum alone would miss a doubling, by wrapping."""
-    parts = torch.view_as_real(storage.alias(weight)) if weight.is_complex() else storage.alias(weight)
-    bits = parts.view(_INTEGERS[parts.itemsize])
-    return torch.stack((bits.sum(dtype=bits.dtype), bits.amin(), bits.amax()))
+    """Sums of its rows and columns. Those of the bits see the least change, but can wrap round where signs flip."""
+    parts = torch.view_as_real(weight) if weight.is_complex() else weight
+    bits, rest = parts[None].view(_INTEGERS[parts.itemsize]), [0, *range(2, parts.dim() + 1)]
+    sums = [bits.sum(rest, dtype=bits.dtype), bits.sum(1, dtype=bits.dtype).flatten()]
+    if parts.is_floating_point() and parts.itemsize > 1:
+        sums.append(parts[None].sum(rest, dtype=torch.promote_types(parts.dtype, torch.float32)).view(bits.dtype))
+    return torch.cat(sums)
 
 
 def _copy_now(lazy: Tensor) -> None:
@@ -102,7 +106,7 @@ def check_for_aliases() -> None:
 class Snapshots:
     def __init__(self) -> None:
         self.borrowed: dict[int, list[tuple[weakref.ref[Tensor], Scope, bool]]] = {}  # by the id of the storage
-        self._exported: dict[int, _Exported] = {}  # likewise
+        self._exported: dict[int, list[_Exported]] = {}  # likewise
 
     def take(self, tensor: Tensor, scope: Scope, backward: bool, lazily: bool, saved: bool) -> Tensor:
         """Not `lazily` on a side stream: CUDA would make the copy on the default one, unordered with the write.
@@ -139,25 +143,22 @@ class Snapshots:
     def borrow(self, tensor: Tensor, alias: Tensor, scope: Scope, backward: bool) -> None:
         self.borrowed.setdefault(id(storage.storage_of(tensor)), []).append((weakref.ref(alias), scope, backward))
 
-    def _is_lent(self, key: int) -> bool:
-        return any(reference() is not None for reference, _, _ in self.borrowed.get(key, ()))
-
     def borrow_exported(self, weight: Tensor, alias: Tensor, scope: Scope, backward: bool) -> None:
-        if not self._is_lent(key := id(storage.storage_of(weight))):
-            base = storage.base_of(weight)
-            self._exported[key] = _Exported(base, dispatch.under(None, _checksum_of, base), scope)
         self.borrow(weight, alias, scope, backward)
+        checksum = dispatch.under(None, _checksum_of, storage.alias(alias))
+        exported = _Exported(weakref.ref(alias), checksum, id(storage.base_of(weight)), scope)
+        self._exported.setdefault(id(storage.storage_of(weight)), []).append(exported)
 
     def check_exported(self, keys: Iterable[int] | None = None) -> None:
         """Makes the host wait for the device, if there is any such weight."""
-        for key in filter(self._is_lent, self._exported.keys() & (self._exported if keys is None else keys)):
-            weight, checksum, scope = self._exported[key]
-            if not torch.equal(_checksum_of(weight), checksum):
-                raise WholebatchError(
-                    f"a weight of {scope.name([id(weight)])}, of shape {tuple(weight.shape)}, has been written through "
-                    "a DLPack view in mid-step, while wholebatch.exact still needed its old values. Write it after "
-                    "backward, or through the parameter itself."
-                )
+        for key in self._exported if keys is None else keys:
+            for reference, checksum, parameter, scope in self._exported.get(key, ()):
+                if (x := reference()) is not None and not torch.equal(_checksum_of(storage.alias(x)), checksum):
+                    raise WholebatchError(
+                        f"a weight of {scope.name([parameter])}, of {x.numel():,} numbers, has been written through a "
+                        "DLPack view in mid-step, while wholebatch.exact still needed its old values. Write it after "
+                        "backward, or through the parameter itself."
+                    )
 
     def forget_exported(self) -> None:
         self._exported = {}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from wholebatch._exact import rules
 from wholebatch._exact.graph.layout import Split, blocks_of, split_of, view_of
-from wholebatch._exact.record.lazy import batch_of, mark_of
+from wholebatch._exact.record.lazy import FROM_NOTHING, batch_of, mark_of
 from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.rules.calls import Start
 from wholebatch._exact.rules.operators import Operator
@@ -66,8 +66,17 @@ def looks_up_positions(table: Tensor, index: Tensor, scope: Scope) -> bool:
     # A share is of the whole step, of which little has been seen.
     room = ledger.allowance.limit(ledger.unsplit_peak) * (_LAYERS if budget.share else 1) if budget else math.inf
     is_small = nbytes <= _POSITIONS * ledger.unsplit_peak and scope.pinned + nbytes <= _POSITIONS * room
-    scope.pinned += nbytes * is_small
-    return is_small
+    if not is_small or _may_be_data(index, scope):  # a second tower's tokens, say
+        return False
+    scope.pinned += nbytes
+    return True
+
+
+def _may_be_data(index: Tensor, scope: Scope) -> bool:
+    memory = storage.storage_of(index)
+    if scope.ledger.is_counted(index):
+        return not hasattr(memory, FROM_NOTHING)
+    return any(storage.storage_of(x) is memory for x in scope.arguments())
 
 
 def is_allowed(device: torch.device) -> bool:

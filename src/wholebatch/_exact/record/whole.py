@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
@@ -13,7 +14,7 @@ from wholebatch._exact.graph.calls import Cost
 from wholebatch._exact.plan.addresses import SMALL
 from wholebatch._exact.record import repeats
 from wholebatch._exact.record.cursor import is_plain
-from wholebatch._exact.record.lazy import CAST_OF, tensors_in
+from wholebatch._exact.record.lazy import CAST_OF, FROM_NOTHING, tensors_in
 from wholebatch._exact.record.pending import Pending
 from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.rules import costs
@@ -92,7 +93,9 @@ def _count(ledger: Ledger, result: Any, inputs: list[Tensor], ours: bool, casts:
         if ledger.head_start is not None and tensor.device == ledger.device:
             ledger.head_start.after_whole(tensor)
         ledger.count(tensor, backward) if ours else ledger.note_bystander(tensor)
-        if ours and casts:
+        if not casts and all(map(hasattr, memories, repeat(FROM_NOTHING))):
+            setattr(storage.storage_of(tensor), FROM_NOTHING, True)
+        elif ours and casts:
             setattr(storage.storage_of(tensor), CAST_OF, id(inputs[0]))
     return results
 
