@@ -18,6 +18,7 @@ from torch import nn
 import wholebatch as wb
 from exact.test_known import FORMS, compare, each_step, plain, steps
 from support.interrupts import interrupted
+from support.oracle import same_buffers, same_gradients
 from support.twins import Small, data
 from wholebatch._exact.record import notes
 from wholebatch._exact.record.steps.known import MISS, History
@@ -99,6 +100,24 @@ def test_a_replay_has_a_recorded_steps_bits_wherever_it_stops(make, device, coun
     for stop in range(0, counts["operators"], 1 if device.type == "cpu" else 5):
         torch.testing.assert_close(step(stop), recorded, rtol=0, atol=0, msg=lambda text: f"{stop}: {text}")  # noqa: B023
         torch.testing.assert_close(step(), recorded, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("sizes", [(3, 3, 3, 1, 3, 1), (40, 2)], ids=str)
+def test_forwards_in_a_window_are_replayed(sizes, counts):
+    """Those of size 1 have no window. It is in float32, which the kernels take."""
+    model = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.Tanh(), nn.Conv2d(4, 2, 1))
+    each, pooled, turns = copy.deepcopy(model).double(), copy.deepcopy(model).double(), itertools.count()
+    wb.convert(model)
+    for size in sizes:
+        batches = [data(6, 4, 3, 3) * (1 + next(turns) % 5) for _ in range(size)]
+        with wb.accumulate(model) if size > 1 else contextlib.nullcontext():
+            for x in batches:
+                with wb.exact(model, 2, memory="1GiB"):
+                    model(x.float()).square().mean().backward()
+                each(x).square().mean().backward()
+        pooled(torch.cat(batches))
+        same_gradients(model, each), same_buffers(model, pooled)
+    assert counts["ends"] >= sum(sizes) / 3 or not backends.kernels_on(torch.device("cpu"), torch.float32)
 
 
 def written_meanwhile(m, step):

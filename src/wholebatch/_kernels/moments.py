@@ -13,6 +13,8 @@ from torch import Tensor
 from wholebatch._kernels import backends
 from wholebatch._kernels.channels import widest
 
+MOST_PIECES = 32  # that wait. Waiting costs no operator, so they are merged only when there are so many
+
 
 def merge(pieces: Tensor) -> Tensor:
     """The moments of the union of K pieces, given as (3, K, C).
@@ -59,9 +61,9 @@ def merge_pieces(pieces: list[Tensor]) -> Tensor:
 
 
 def pile(pieces: list[Tensor], new: Tensor) -> list[Tensor]:
-    """Adds a piece to those that wait. Waiting costs no operator, so they are merged only when there are 32."""
+    """Adds a piece to those that wait."""
     pieces = [*pieces, new]
-    return pieces if len(pieces) < 32 else [merge_pieces(pieces)]
+    return pieces if len(pieces) < MOST_PIECES else [merge_pieces(pieces)]
 
 
 def _on(device: torch.device, piece: Tensor) -> Tensor:

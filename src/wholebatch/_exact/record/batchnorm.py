@@ -29,6 +29,7 @@ from wholebatch._exact.rules.operators import Operator
 from wholebatch._exact.run.values import Value
 from wholebatch._kernels import backends, portable
 from wholebatch._kernels.channels import count_of, working_dtype
+from wholebatch._kernels.moments import MOST_PIECES
 from wholebatch._torch import dispatch, internals, storage
 from wholebatch._torch.recomputation import is_recomputing
 
@@ -254,7 +255,7 @@ def _record(recorder: Recording, operator: Operator, arguments: dict[str, Any]) 
     """A converted layer decides now whether this forward counts, and for which window. Only the arithmetic waits."""
     handle, moments, _, mean, variance, counter, momentum, grad_enabled, _ = arguments.values()
     pending, tracker = recorder.pending, find(handle)
-    pending.requires(_updates_at_once, handle, grad_enabled, mean, variance)
+    pending.requires(_is_routine, handle, grad_enabled, mean, variance)
     if tracker is None or tracker.settings.peers("running"):  # its update is a collective, which must keep its place
         if tracker is not None:
             pending.flush()
@@ -270,10 +271,12 @@ def _record(recorder: Recording, operator: Operator, arguments: dict[str, Any]) 
     return None
 
 
-def _updates_at_once(handle: Tensor, grad_enabled: bool, *buffers: Tensor) -> bool:
+def _is_routine(handle: Tensor, grad_enabled: bool, *buffers: Tensor) -> bool:
+    """Whether the forward counts, and adding its moments to the layer's will dispatch no operator."""
     if (tracker := find(handle)) is None or tracker.settings.peers("running"):
         return False
-    return tracker.updates_at_once() and tracker.counts(grad_enabled) and _can_wait(*buffers)
+    only_waits = tracker.pending.in_window() and len(tracker.pending.pieces()) + 1 < MOST_PIECES
+    return (only_waits or tracker.updates_at_once()) and tracker.counts(grad_enabled) and _can_wait(*buffers)
 
 
 def _add(recorder: Recording, handle: Tensor, moments: Tensor, *running: Any) -> None:
