@@ -62,6 +62,43 @@ def test_its_gradient_and_an_operator_that_needs_all_of_it(monkeypatch):
         compare(each_step, patches(before), loop, microbatch=4, memory="1GiB")
 
 
+WRONG_GUESSES = {
+    "one image, channels last": ((512, 64, 3), lambda x: (x / 255).permute(2, 0, 1)[None]),
+    "the frames of clips": ((5, 16, 3, 16, 16), lambda x: (x / 2).flatten(0, 1)),
+    "time first": ((24, 64, 3, 24), lambda x: (x * 2).permute(1, 2, 0, 3)),
+}
+
+
+@pytest.mark.parametrize("guess", WRONG_GUESSES)
+def test_the_first_layer_starts_afresh_after_a_wrong_guess(guess, monkeypatch):
+    monkeypatch.setattr(batches, "_OF_THE_BUDGET", 0)
+    shape, before = WRONG_GUESSES[guess]
+    layers = (layer for _ in range(3) for layer in (nn.Conv2d(16, 16, 1), nn.Tanh()))
+    model, x = nn.Sequential(Lambda(before), nn.Conv2d(3, 16, 1), *layers), randn(*shape)
+    report = fits(1 / 7, model, lambda model: model(x).square().mean().backward())
+    assert [whole.why for whole in report.whole] == [batches.SPLIT_OTHERWISE]
+
+
+def test_a_few_large_images_keep_their_tiles(tmp_path):
+    layers = nn.Conv2d(2, 16, 3, padding=1), nn.Tanh(), nn.Conv2d(16, 16, 3, padding=1), nn.Tanh(), nn.Conv2d(16, 1, 1)
+    model, x = nn.Sequential(Lambda(lambda x: torch.cat([x, x * 2], 1)), *layers).double(), randn(5, 1, 256, 32)
+    with wb.exact(model, memory="4MiB", spill=tmp_path):
+        model(x).square().mean().backward()
+    assert wb.explain(model).tiles > 1
+
+
+class Given(nn.Linear):
+    def forward(self, weight, x):
+        return F.linear(x, weight.tanh(), self.bias).tanh().square()
+
+
+def test_a_weight_that_is_the_first_argument(monkeypatch):
+    monkeypatch.setattr(batches, "_OF_THE_BUDGET", 0)
+    weight, x = randn(256, 64) / 8, randn(2048, 64)
+    report = fits(1 / 4, Given(1, 256), lambda model: model(weight, x).mean().backward())
+    assert [whole.bytes for whole in report.whole] == [weight.nbytes]
+
+
 class Masked(nn.Linear):
     def forward(self, x, mask):
         return (mask * 2).softmax(-1) @ super().forward(x)

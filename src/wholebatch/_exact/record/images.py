@@ -23,6 +23,7 @@ _POOLS = nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d, nn.AvgPool1d, nn.AvgPool2d, n
 # holds about 8. One sample has nothing to lose by tiles, and others lose their micro-batches.
 _ACTIVATIONS = 128, 12
 _SAMPLES_WORTH = 0.75  # the same for a share, in the unsplit memory of one sample
+_WIDENED = 128  # bytes of the widest activation for each number of the input: 3 channels become 96 in float32
 _FEW, _ROWS_A_SAMPLE = 4, 32
 
 
@@ -44,6 +45,17 @@ def needs_tiles(scope: Scope, x: Tensor, layer: nn.Module | None, dtype: torch.d
     if options.budget.share:
         return samples == 1 or samples * options.budget.share <= _SAMPLES_WORTH
     return scope.ledger.allowance.limit(0) < scope.ledger.tiles_below[0]
+
+
+def may_need_tiles(scope: Scope, x: Tensor) -> bool:
+    """The same for an argument of the model's, which may have other axes or channels by its first layer."""
+    modules, budget = scope.members(), scope.options.budget
+    if (first := first_convolution(modules, x)) is not None:
+        return needs_tiles(scope, x, first, x.dtype)
+    if budget is None or budget.share or x.dim() < 3 or max(x.shape[1:]) < _ROWS_A_SAMPLE * len(x):
+        return False
+    is_crowded = _ACTIVATIONS[1] * _WIDENED * x.numel() // len(x) > scope.ledger.allowance.limit(0)
+    return is_crowded and any(isinstance(layer, _CONVOLUTIONS) for layer in modules)
 
 
 def _most_for_a_sample(

@@ -224,6 +224,9 @@ class Recorder(Recording):
         in_backward: bool,
     ) -> Any:
         with self.pending.lock:
+            may_be_first = operator.name in batches.LAYERS and marks and not in_backward and self.batch() is not None
+            if is_first := may_be_first and batches.settle_guesses(self, operator, arguments):
+                marks = marks_of(tensors)
             before, summed = self.pending.cursor.place, None
             if self.scope.grain <= 0 or self.scope.ledger.finer:
                 if (result := self._within_a_sample(operator, arguments, bool(marks))) is not NotImplemented:
@@ -242,6 +245,7 @@ class Recorder(Recording):
                 if (
                     (place := self.pending.cursor.place) is before.next
                     and place.is_usual
+                    and not is_first
                     and self._is_routine(operator, arguments, expand, marks)
                 ):
                     place.shortcut = shortcuts.make(place, self.scope, operator, args, kwargs, summed)

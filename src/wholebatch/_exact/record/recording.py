@@ -77,16 +77,7 @@ class Recording(dispatch.Mode):
             return None
         if isinstance(module, nn.MultiheadAttention) and x.dim() == 2:
             start = starts.time_first(start, x)
-        # A loop that only collects results would otherwise hold every batch that went in.
-        if scope.started(module) >= (_MOST_CALLS if torch.is_grad_enabled() else 1):
-            self.pending.settle() if ledger.trains else self.pending.end(after_backward=False)
-            scope.started(module)
-        if not ledger.is_open and self.pending.backward() is None:
-            self.open_step(x.device)
-        ledger.trains |= torch.is_grad_enabled() and (
-            x.requires_grad or any(p.requires_grad for p in module.parameters(False))
-        )
-        ledger.recall((id(module), x.shape, x.dtype, torch.is_grad_enabled()))
+        self.note_start(module, x)
         if not axis and key in ("input", "x"):
             self.consider_tiles(x, module, x.dtype)
         ledger.samples = ledger.samples or start.batch
@@ -104,6 +95,20 @@ class Recording(dispatch.Mode):
             start = starts.by_rows(start, x)
         scope.note_batch(start.batch)
         return start
+
+    def note_start(self, module: nn.Module, x: Tensor) -> None:
+        """Splitting may start at that input of that module."""
+        scope, ledger = self.scope, self.scope.ledger
+        # A loop that only collects results would otherwise hold every batch that went in.
+        if scope.started(module) >= (_MOST_CALLS if torch.is_grad_enabled() else 1):
+            self.pending.settle() if ledger.trains else self.pending.end(after_backward=False)
+            scope.started(module)
+        if not ledger.is_open and self.pending.backward() is None:
+            self.open_step(x.device)
+        ledger.trains |= torch.is_grad_enabled() and (
+            x.requires_grad or any(p.requires_grad for p in module.parameters(False))
+        )
+        ledger.recall((id(module), x.shape, x.dtype, torch.is_grad_enabled()))
 
     def _start_at_a_broadcast(self, x: Tensor) -> Start | None:
         """The gradient of a `sum`, as the rows of a linear layer. A residual connection hands it on as it is."""

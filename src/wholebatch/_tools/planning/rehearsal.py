@@ -21,6 +21,7 @@ from wholebatch._exact.plan.budget import Budget
 from wholebatch._exact.plan.forecast import with_future
 from wholebatch._exact.plan.plans import Plan, Shortfall
 from wholebatch._exact.record import images
+from wholebatch._exact.record.batches import SPLIT_OTHERWISE
 from wholebatch._exact.record.lazy import Buffer, is_split, mark_of
 from wholebatch._exact.record.pending import Pending
 from wholebatch._exact.record.recorder import current
@@ -63,6 +64,7 @@ class _Unrun(Pending):
         buffers, ledger = [x for x in map(mark_of, tensors) if type(x) is Buffer], self.scope.ledger
         layouts = [buffer.value.layout for buffer in buffers if buffer.value is not None]
         is_blind = why is not None and (why.endswith("needs all of it") or why.startswith("`embedding"))
+        is_blind |= why == SPLIT_OTHERWISE
         if not (is_blind and len(layouts) == len(tensors)):
             return super()._read(tensors, why)
         for buffer, layout in zip(buffers, layouts, strict=True):
