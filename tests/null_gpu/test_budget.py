@@ -61,11 +61,11 @@ def accumulating(training, budget):
     return step
 
 
-@pytest.mark.parametrize("divisor", [2, 4, 8])
+@pytest.mark.parametrize("divisor", [2, 4, 7, 8, 9, 12])
 def test_a_budget_holds_for_reserved_memory(divisor):
     training = Training("resnet50", 128, layout=torch.contiguous_format)
     budget = share(training, divisor)
-    assert reserved(training, accumulating(training, budget)) / budget <= SLACK
+    assert reserved(training, accumulating(training, budget), steps=4) / budget <= SLACK
 
 
 def test_a_budget_of_nearly_all_that_is_free_does_not_run_out():

@@ -135,7 +135,11 @@ class Planner:
         """Whether the budget will hold for the memory that the allocator reserves."""
         ledger, reservation, added = self._ledger, self._ledger.reservation, program.plan.needs - work.held
         reservation.forget_asked(program)
-        if not reservation.applies(limit) or self._may_exceed or self._moment.alone or self._takes_the_nearest:
+        if not reservation.applies(limit) or self._may_exceed or self._moment.alone:
+            return True
+        if self._takes_the_nearest:  # later steps find other blocks free, and must not let it go further
+            nearest = limit + ledger.gradients + max(self._misses[self._gaps], 0)
+            reservation.secure(program, Asked(nearest, self._continues, False), work.stored())
             return True
         if self._gaps > limit and not self._is_tightest:  # it has nothing left to give up
             return True

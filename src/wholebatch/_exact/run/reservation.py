@@ -98,7 +98,7 @@ class Reservation:
         if self._device is not None:
             if not counts_the_cache and self._is_outgrown():
                 self._spare += max(int(_MORE_FOR_SMALL * self._limit), 2 * _UNSEEN)
-                self.start_afresh()  # now, since the step's whole tensors will pin the segment
+                torch.cuda.empty_cache()  # now, since the step's whole tensors will pin the segment
             self._has_cached = self._has_crept = False
             self._small = sum(nbytes for nbytes in sizes if nbytes <= SMALL)
             self._opening, allocated, *_ = allocator.state(device)
@@ -109,7 +109,7 @@ class Reservation:
     def expect_new_shapes(self) -> None:
         """At the first layer, before whole tensors pin the segment. Reserving again takes little beside planning."""
         if self._device is not None and self._limit < _ROOMY and 2 * self._taken > self._limit > 0:
-            self.start_afresh()
+            torch.cuda.empty_cache()
 
     def _is_outgrown(self) -> bool:
         """Small tensors cannot be cut from the segment. As shapes change, theirs can grow by a page at every step."""
@@ -222,7 +222,9 @@ class Reservation:
         state, events = allocator_state(device, stored), allocations(program, device, self.workspaces.of)
         (large, small), left = growth(events, state), max(limit - self.lost(), 0)
         aside = small + _UNSEEN + (self._small + int(_SMALL_IN_BACKWARD * limit) if lasts else 0)
-        sizes = dict.fromkeys([left - aside - self._spare, left - aside] if reserves and (large or lasts) else ())
+        # Gradients that are kept will pin the segment, and the next step's small ones cannot be cut from it.
+        spares = [self._spare + self._small * (not self._kept), self._spare, 0] if reserves and (large or lasts) else []
+        sizes = dict.fromkeys(left - aside - spare for spare in spares)
         if not (segments := next(filter(None, (segments_for(events, state, size) for size in sizes)), None)):
             return self._fits(large, small, limit)
         _cache(device, segments, state)
