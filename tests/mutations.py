@@ -119,7 +119,7 @@ MUTATIONS = {
     "what a replay requires": (
         "_exact/record/pending.py",
         "self.step_notes.requires(predicate, args) if holds",
-        "None if holds",
+        "self.step_notes.requires(lambda *given: predicate(*given) or True, args) if holds",
         "exact/test_known_steps.py::test_a_generator_that_is_restored_late_draws_the_same_mask",
     ),
     "the program of a head start": (

@@ -18,6 +18,7 @@ import atexit
 import contextlib
 import ctypes
 import dataclasses
+import gc
 import os
 import subprocess
 import tempfile
@@ -64,6 +65,7 @@ class Meter:
 
 @contextlib.contextmanager
 def metered():
+    gc.collect()  # or what an earlier test has left could be freed meanwhile, and hide as much
     meter, waits = Meter(_live()), streams.waits
     _meters.append(meter)
     try:
@@ -209,7 +211,8 @@ def _kernel(op, name):
                 aten.set_.source_Storage_storage_offset.redispatch(_CPU, tensor, _up(alias).untyped_storage(), *layout)
             elif resizes and not tensor.is_cpu and any(tensor is x for x in written):
                 _down(tensor).copy_(alias)
-        if name == "_foreach_copy_" and len({x.dtype for x in args[1]}) == 1:  # as cuda/ForeachBinaryOpList.cu does
+        is_mixed = name == "_foreach_copy_" and len({x.dtype for x in args[1]}) > 1
+        if name.startswith("_foreach_") and name.endswith("_") and not is_mixed:  # as cuda/Foreach*.cu do
             torch.autograd.graph.increment_version(args[0])
         return tree_map(lift, result)
 
