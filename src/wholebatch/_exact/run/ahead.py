@@ -36,6 +36,7 @@ FEWEST = 32  # calls. A model that reads a value at every layer would spend more
 # Nodes between two launches. Going from recording to launching and back costs the host as much as a dozen do, since
 # each pushes the other out of its caches. But the device should start early, and have little left to do at the end.
 _AT_ONCE = 12, 128
+_MOST_TRIES = 3  # to start. What is in the way, such as a weight that autograd has saved, is often freed soon
 _MOVED = 1 / 32  # of a plan's memory. A whole tensor that is larger is waited for, rather than moved to its place
 
 
@@ -77,7 +78,7 @@ class HeadStart:
         self._key: Hashable = call, work.graph, options, limit, has_gradients, backends.state()
         self.guess = None if self._is_short else self._recall()
         self._runner: Runner | None = None
-        self.launched = 0
+        self.launched = self._tries = self._next_try = 0  # that is once so many nodes have come
         self.bindings: list[Any] = []
         self._slots: dict[Any, Value] = {}
         self._places: list[Tensor] = []  # for the large whole tensors that are yet to come, the next one last
@@ -126,6 +127,8 @@ class HeadStart:
     def launch(self) -> None:
         if (guess := self.guess) is None:  # another thread's step has dropped it
             return
+        if self._runner is None and len(self.bindings) < self._next_try:
+            return
         coming = guess.wholes[len(self._wholes) :]
         if self._runner is None and coming:  # their places are set aside at once, so those that come and go must have
             crowded = self._ledger.real.total() + sum(coming) > guess.real + SMALL
@@ -133,7 +136,10 @@ class HeadStart:
                 return
         try:
             if (runner := self._runner or self._start(guess, coming)) is None:
-                self.drop()
+                self._places, self._tries = [], self._tries + 1
+                self._next_try = len(self.bindings) + self._tries * _AT_ONCE[0]
+                if self._tries == _MOST_TRIES:
+                    self.drop()
                 return
             while guess.launches[self.launched].needs <= len(self.bindings):
                 self.launched += 1

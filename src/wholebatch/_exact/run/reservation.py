@@ -144,8 +144,19 @@ class Reservation:
         self._asked.pop(program, None)
 
     def is_ready_for(self, program: Program, asked: Asked | None, stored: Stored) -> bool:
-        """`secure`, for a head start."""
-        return asked is None or (not self._is_doubted(program) and self.secure(program, asked, stored))
+        """`secure`, for a head start. Each step may come to a state in which it does not fit, so those are kept too."""
+        if asked is None:
+            return True
+        assert self._device is not None
+        known, state = self._states(program), (allocator.state(self._device), asked.limit, self.workspaces.thread)
+        if self._is_doubted(program) or known.get(state) is False:
+            return False
+        if not (fits := self.secure(program, asked, stored)):
+            known[state] = False
+        return fits
+
+    def _states(self, program: Program) -> Recent[bool]:
+        return self._good.setdefault(program, Recent(_MOST_STATES))
 
     def _is_doubted(self, program: Program) -> bool:
         """Such a program is capped at every run, and so gets no head start."""
@@ -153,7 +164,7 @@ class Reservation:
 
     def secure(self, program: Program, asked: Asked, stored: Stored) -> bool:
         """Whether the program can run within that limit. If so, its memory is then cached."""
-        device, good = self._device, self._good.setdefault(program, Recent(_MOST_STATES))
+        device, good = self._device, self._states(program)
         assert device is not None
         self._asked[program] = asked
         limit = self._limit = asked.limit
