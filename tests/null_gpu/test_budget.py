@@ -100,6 +100,13 @@ def test_a_budget_holds_for_other_models_and_ways_to_call_backward(name, batch, 
     assert reserved(training, stepper(training, budget, backward)) / budget <= SLACK
 
 
+@pytest.mark.parametrize("budget", [1400 * MIB, 1500 * MIB, 1600 * MIB])
+def test_a_budget_holds_while_sweeps_are_launched_among_whole_tensors(budget):
+    """Backward frees the last layer's whole tensors after its first sweeps have started, which moves the gaps."""
+    training = Training("resnet50", 256)
+    assert reserved(training, stepper(training, budget, "Exact"), steps=5) / budget <= SLACK
+
+
 def test_a_budget_covers_cudnns_workspace():
     """PyTorch keeps a cuDNN plan for each shape, so no other test has images whose maps are of these sizes."""
     workspace = 256 * MIB

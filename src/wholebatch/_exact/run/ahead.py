@@ -144,7 +144,9 @@ class HeadStart:
             while guess.launches[self.launched].needs <= len(self.bindings):
                 self.launched += 1
             needs, sweeps, begins = guess.launches[self.launched - 1]
-            runner.run(sweeps, needs * begins)
+            # Whole tensors come and go meanwhile, which playing the program through could not show.
+            with self._ledger.reservation.enforced_if_new(guess.program):
+                runner.run(sweeps, needs * begins)
         except BaseException as error:
             self.drop()
             if not isinstance(error, Exception):  # any other is met again by the step's own run, if it is the step's

@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import NamedTuple
 
@@ -84,6 +84,7 @@ class Reservation:
         self.excess = 0  # bytes, by which the latest program to be played through would pass its limit
         self._has_cached = self._has_crept = False  # the latest step took a segment; it grew without taking one
         self._untried: Callable[[], Program | None] = lambda: None  # it has just been played through, and is to run
+        self._untried_from: Hashable = None  # the allocator's state then
         self._overran: weakref.WeakSet[Program] = weakref.WeakSet()
         self._good: weakref.WeakKeyDictionary[Program, Recent[bool]] = weakref.WeakKeyDictionary()
         self._asked: weakref.WeakKeyDictionary[Program, Asked] = weakref.WeakKeyDictionary()
@@ -147,13 +148,16 @@ class Reservation:
         """`secure`, for a head start. Each step may come to a state in which it does not fit, so those are kept too."""
         if asked is None:
             return True
-        assert self._device is not None
-        known, state = self._states(program), (allocator.state(self._device), asked.limit, self.workspaces.thread)
+        known, state = self._states(program), self._state(asked.limit)
         if self._is_doubted(program) or known.get(state) is False:
             return False
         if not (fits := self.secure(program, asked, stored)):
             known[state] = False
         return fits
+
+    def _state(self, limit: int) -> Hashable:
+        assert self._device is not None
+        return allocator.state(self._device), limit, self.workspaces.thread
 
     def _states(self, program: Program) -> Recent[bool]:
         return self._good.setdefault(program, Recent(_MOST_STATES))
@@ -164,22 +168,23 @@ class Reservation:
 
     def secure(self, program: Program, asked: Asked, stored: Stored) -> bool:
         """Whether the program can run within that limit. If so, its memory is then cached."""
-        device, good = self._device, self._states(program)
+        device = self._device
         assert device is not None
         self._asked[program] = asked
         limit = self._limit = asked.limit
-        if good.get((allocator.state(device), limit, self.workspaces.thread)):
+        if self._states(program).get(self._state(limit)):
             return True
         while fits := self._reserve(program, device, asked, stored):
             if not self.measure(program, limit):
-                good[allocator.state(device), limit, self.workspaces.thread] = True
-                self._untried = weakref.ref(program)
+                self._untried, self._untried_from = weakref.ref(program), self._state(limit)
                 break
         return fits
 
     def is_new(self, program: Program) -> bool:
         """Whether it is about to run from a state of the allocator that it has not run from. It says so once."""
         found, self._untried = self._untried() is program, lambda: None
+        if found:  # not before, since a head start may be dropped
+            self._states(program)[self._untried_from] = True
         return program in self._asked and (found or self._is_doubted(program))
 
     @contextmanager
@@ -198,6 +203,10 @@ class Reservation:
             if allocator.retries(self._device) > retries:  # as it does before it fails, too
                 self._overran.add(program)
                 on_retry()
+
+    def enforced_if_new(self, program: Program) -> AbstractContextManager[None]:
+        """For a part of its run, which leaves it new."""
+        return self.enforced(program, bool) if self._untried() is program and program in self._asked else nullcontext()
 
     def capped(self, limit: int) -> AbstractContextManager[None]:
         """Raises `Overrun` where the step would reserve more than that, unless the allocator cannot be capped."""
