@@ -44,6 +44,7 @@ def _let_autograd_finish() -> None:
     deadline = time.monotonic() + 1
     while passes and time.monotonic() < deadline:
         time.sleep(0.01)
+    time.sleep(0.02)  # it takes the GIL again for each object of the thread's state, and those go after the pass
 
 
 class Pass:
