@@ -237,6 +237,16 @@ def test_a_share_lets_validation_and_a_short_last_batch_through():
     assert model[1].num_batches_tracked == 3
 
 
+def test_a_share_lets_validation_through_under_autocast():
+    """Autocast turns gradients on to cast a weight, which does not make the pass a training step."""
+    model, x = Chain(pool=False).float().eval(), images().float()
+    with torch.no_grad(), wb.exact(model, memory=0.01), torch.autocast("cpu"):
+        found = model(x)
+    with torch.no_grad(), torch.autocast("cpu"):
+        expected = model(x)
+    torch.testing.assert_close(found, expected)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_auto_takes_what_is_free_when_each_step_begins(form, monkeypatch):
     model, x, peaks = Chain(), images(), []

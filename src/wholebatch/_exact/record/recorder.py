@@ -162,7 +162,7 @@ class Recorder(Recording):
             if pending.skipped is not None or torch.is_grad_enabled() or self.whole_in:
                 return None
             self._join_backward(True)
-        elif not (scope.ledger.is_open and scope.ledger.trains):
+        elif not scope.ledger.is_open or (not scope.ledger.trains and torch.is_grad_enabled()):
             return None
         with pending.lock:
             is_still_next = pending.cursor.place.next is place  # autograd has a thread for each device
@@ -298,7 +298,8 @@ class Recorder(Recording):
         if not ledger.is_open and self.is_open() and (self.is_moving or self.scope.is_in_forward()):
             self.open_step(kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu")))
         if ledger.is_open and not ledger.trains and torch.is_grad_enabled():
-            ledger.trains = any(tensor.requires_grad for tensor in tensors)
+            # Autocast turns gradients on to cast a weight, even under `no_grad`. What reads the cast will tell.
+            ledger.trains = any(x.requires_grad and not (x.is_leaf and "dtype" in kwargs) for x in tensors)
 
     def _higher_order(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """`torch.cond` and its kin take functions, which may reach anything that Python holds."""
