@@ -43,7 +43,13 @@ def state(device: torch.device) -> tuple[int, ...]:
     """The bytes reserved and allocated, and more figures that change when the free blocks do."""
     stats = _C._cuda_memoryStats(device.index)
     keys = "reserved_bytes", "allocated_bytes", "inactive_split_bytes", "inactive_split"
-    return tuple(stats[key]["all"]["current"] for key in keys)
+    # Other segments can come to the same totals, but only once some have been given back.
+    return *(stats[key]["all"]["current"] for key in keys), stats["reserved_bytes"]["all"]["freed"]
+
+
+def small_pool(device: torch.device) -> int:
+    """The bytes that are reserved for tensors of up to 1 MiB."""
+    return int(_C._cuda_memoryStats(device.index)["reserved_bytes"]["small_pool"]["current"])
 
 
 def blocks(device: torch.device) -> tuple[list[tuple[int, int, int, bool, bool, int]], Settings]:

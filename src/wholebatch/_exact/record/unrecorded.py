@@ -70,7 +70,7 @@ def admit(ledger: Ledger, call: fits.Call, budget: Any) -> fits.Fit | None:
     if ledger.fits.is_idle:
         allowance.forget_free()
     ledger.fits.coming = call
-    return ledger.fits.find(call, allowance.holds)
+    return ledger.fits.find(call, ledger.holds_unsplit)
 
 
 @dispatch.never_compiled
@@ -116,7 +116,7 @@ class Unrecorded:
     @dispatch.never_compiled
     def start(self) -> None:
         ledger, watch, fit, budget = self._ledger, self._watch, self._fit, self._ledger.allowance.budget
-        ledger.fits.coming, ledger.summary = None, fit.summary
+        ledger.fits.coming, ledger.summary, ledger.reservation.has_missed_calls = None, fit.summary, True
         if self._call.is_opaque:
             return
         watch.updates, watch.outgrown = self._updates, self._outgrown

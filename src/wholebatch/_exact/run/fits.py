@@ -114,6 +114,7 @@ class Fits:
         self.plain = True
         self.is_compiled = False  # the model has been called by a compiled function
         self.has_compiled_parts = False
+        self.has_split = False  # some step has not fitted
         self.splits = False  # a random operator drew in micro-batches, which an unsplit step would not repeat
 
     def begin(self) -> list[tuple[Token, int]]:
@@ -133,6 +134,7 @@ class Fits:
 
     def learn(self, summary: Summary, fitted: bool) -> None:
         unsplit = Summary(summary.unsplit_bytes, summary.unsplit_bytes, 1.0, 0, [])
+        self.has_split |= not fitted
         for call in self.calls:
             self._too_large[call.rough] = not fitted or self.splits
             least = self._least_too_large.get(call.kind) or sys.maxsize

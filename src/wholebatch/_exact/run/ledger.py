@@ -170,11 +170,20 @@ class Ledger:
         if self.allowance.recall(opening) and budget is not None and not budget.is_auto:
             self.reservation.expect_new_shapes()
 
+    def holds_unsplit(self, nbytes: int) -> bool:
+        """Whether such a step fits in the budget, and in what a split one has left of the memory that it reserved."""
+        allowance, reservation = self.allowance, self.reservation
+        if not (holds := allowance.holds(nbytes)) or not self.fits.has_split:
+            return holds
+        limit = allowance.limit(nbytes)
+        is_bound = reservation.applies(limit) and limit > nbytes  # a share of 1 is whatever the step takes
+        return not is_bound or reservation.has_room(allowance.reserved(nbytes), limit + self.gradients)
+
     def close(self, *, after_backward: bool) -> None:
         if self.is_open or after_backward:
             self.is_open, self._left = False, self.unsplit.total() * (self.trains and not after_backward)
             self.summary = self.so_far()
-            self.reservation.close()
+            self.reservation.close(after_backward=after_backward)
             if not self._left:
                 self._saved, self.first_wholes = [], {}
                 self.allowance.learn(self.unsplit_peak, self.real_peak, trained=self.trains)

@@ -139,7 +139,7 @@ class Planner:
             return True
         if self._takes_the_nearest:  # later steps find other blocks free, and must not let it go further
             nearest = limit + ledger.gradients + max(self._misses[self._gaps], 0)
-            reservation.secure(program, Asked(nearest, self._continues, False), work.stored())
+            reservation.secure(program, Asked(nearest, self._continues, False, ledger.trains), work.stored())
             return True
         if self._gaps > limit and not self._is_tightest:  # it has nothing left to give up
             return True
@@ -148,11 +148,13 @@ class Planner:
             reservation.measure(program, limit + ledger.gradients)
         # Even the worst gaps would not fill the budget, or it is little enough to go in those that there are.
         workspace = reservation.workspaces.largest * program.calls_cudnn
-        is_small = 2 * (held + workspace) <= limit or program.plan.needs + workspace <= _GAPS * limit
-        is_the_last = is_small and reservation.reuses_all
+        is_tiny = program.plan.needs + workspace <= _GAPS * limit
+        is_small = is_tiny or 2 * (held + workspace) <= limit
+        has_room = is_tiny or (is_small and reservation.has_room(2 * (added + workspace), limit + ledger.gradients))
+        is_the_last = has_room and reservation.reuses_all
         if is_the_last and not self._misses:
             return True
-        asked = Asked(limit + ledger.gradients, self._continues, not is_small or self._gaps > 0)
+        asked = Asked(limit + ledger.gradients, self._continues, not is_small or self._gaps > 0, ledger.trains)
         fits = reservation.secure(program, asked, work.stored())
         if not fits:
             # A plan with smaller micro-batches can need more room, since small tensors have segments of their own.

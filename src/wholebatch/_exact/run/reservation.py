@@ -37,8 +37,9 @@ from wholebatch._torch.allocator import Settings
 LEAST = 64 * 2**20  # bytes. In a smaller budget the allocator's own units, of up to 20 MiB, decide what is reserved
 _UNSEEN = 2 * PAGE  # left for small tensors that no program makes, such as the updates of running statistics
 # Of the budget, left unreserved by a forward. Backward's small tensors cannot be cut from a large segment, and no
-# smaller plan has fewer: BERT's kernels keep 44 MiB of partial sums.
-_SMALL_IN_BACKWARD = 1 / 50
+# smaller plan has fewer: BERT's kernels keep 44 MiB of partial sums. A tight budget's micro-batches are small too.
+_SMALL_IN_BACKWARD, _TIGHT_SHARE, _TIGHT_BYTES = 1 / 50, 1 / 12, 24 * 2**20
+_MOST_FOR_TRAINING = 1 / 4  # of the budget, left unreserved for the small tensors that the last backward pass had
 _ENFORCED = 1.01  # times the budget
 _CAP_SLACK = 128  # the cap is higher by the budget over this, for small tensors, which keeps it within 2%
 # Of the budget, left unreserved each time that small tensors have outgrown their room, and the most in all.
@@ -62,6 +63,7 @@ class Asked(NamedTuple):
     limit: int  # bytes that the device may lose
     lasts: bool  # a backward pass is to follow, which will need the rest
     reserves: bool  # what is left of them may be taken at once
+    trains: bool
 
 
 def _cache(device: torch.device, segments: list[int], state: State) -> None:
@@ -81,6 +83,9 @@ class Reservation:
         self._kept = 0  # of what was taken, the gradients that earlier steps have left
         self._small = 0  # of the gradients to come, those that cannot be cut from a large segment
         self._limit = self._spare = 0  # of the latest program, and what is left for small tensors of other shapes
+        self._small_pool = 0  # its size after the latest backward pass
+        self._largest: tuple[Hashable, int] = None, 0  # a state of the allocator, and its largest free block
+        self.has_missed_calls = False  # that ran unrecorded since the latest step
         self.excess = 0  # bytes, by which the latest program to be played through would pass its limit
         self._has_cached = self._has_crept = False  # the latest step took a segment; it grew without taking one
         self._untried: Callable[[], Program | None] = lambda: None  # it has just been played through, and is to run
@@ -97,6 +102,8 @@ class Reservation:
         """
         self._device = device if allocator.is_caching(device) else None
         if self._device is not None:
+            if self.has_missed_calls:
+                self._taken, self.has_missed_calls = max(self._taken, self.lost()), False
             if not counts_the_cache and self._is_outgrown():
                 self._spare += max(int(_MORE_FOR_SMALL * self._limit), 2 * _UNSEEN)
                 torch.cuda.empty_cache()  # now, since the step's whole tensors will pin the segment
@@ -117,8 +124,10 @@ class Reservation:
         is_nearly_full = self._taken > _ENFORCED * self._limit - 2 * _UNSEEN
         return self._has_crept and is_nearly_full and self._spare < _MOST_FOR_SMALL * self._limit
 
-    def close(self) -> None:
+    def close(self, *, after_backward: bool = False) -> None:
         if self._device is not None:
+            if after_backward:
+                self._small_pool = allocator.small_pool(self._device)
             reserved = allocator.state(self._device)[0]
             self._has_crept |= reserved > self._opening and not self._has_cached
             self._taken, self._opening = max(self._taken + reserved - self._opening, 0), reserved
@@ -127,6 +136,15 @@ class Reservation:
         """Before a refusal: it may be only the blocks that others have left which are too small."""
         torch.cuda.empty_cache()
         self._taken, self._kept = max(self._taken - self._kept, 0), 0
+        self._small_pool = 0
+
+    def has_room(self, nbytes: int, limit: int) -> bool:
+        """In one piece, for work that is not played through. Gradients that are kept divide a segment."""
+        if self._device is None or nbytes <= limit - self.lost():
+            return True
+        if (state := allocator.state(self._device)) != self._largest[0]:
+            self._largest = state, max((x.nbytes for x in allocator_state(self._device, {}).free), default=0)
+        return nbytes <= self._largest[1]
 
     @functools.cached_property
     def reuses_all(self) -> bool:
@@ -238,10 +256,10 @@ class Reservation:
         return self.lost() + size + small + _UNSEEN
 
     def _reserve(self, program: Program, device: torch.device, asked: Asked, stored: Stored) -> bool:
-        limit, lasts, reserves = asked
+        limit, lasts, reserves, _ = asked
         state, events = allocator_state(device, stored), allocations(program, device, self.workspaces.of)
         (large, small), left = growth(events, state), max(limit - self.lost(), 0)
-        aside = small + _UNSEEN + (self._small + int(_SMALL_IN_BACKWARD * limit) if lasts else 0)
+        aside = self._for_small(small, device, asked) + _UNSEEN
         # Gradients that are kept will pin the segment, and the next step's small ones cannot be cut from it.
         spares = [self._spare + self._small * (not self._kept), self._spare, 0] if reserves and (large or lasts) else []
         sizes = dict.fromkeys(left - aside - spare for spare in spares)
@@ -253,6 +271,15 @@ class Reservation:
             return True
         # At other settings, what was reserved may have been joined to other blocks.
         return self._fits(*growth(events, allocator_state(device, stored)), limit)
+
+    def _for_small(self, own: int, device: torch.device, asked: Asked) -> int:
+        """The bytes to leave for small tensors: the program's `own`, and those of what will find the segment pinned."""
+        if asked.trains and not asked.lasts:
+            return own
+        limit = asked.limit
+        in_backward = self._small + max(_SMALL_IN_BACKWARD * limit, min(_TIGHT_SHARE * limit, _TIGHT_BYTES))
+        emptied = min(self._small_pool - allocator.small_pool(device), _MOST_FOR_TRAINING * limit)
+        return int(max(own + in_backward * asked.lasts, emptied))
 
     def _fits(self, large: int, small: int, limit: int) -> bool:
         """A page or two of small tensors may go past the limit, since no smaller plan need have fewer."""

@@ -1,0 +1,66 @@
+"""A budget holds through a training loop, where each pass finds the allocator as the ones before have left it."""
+
+import pytest
+import torch
+
+import wholebatch as wb
+from nullgpu.measure import MIB, Peaks
+from nullgpu.training import Training
+from wholebatch._torch import allocator
+
+pytestmark = pytest.mark.null_gpu
+
+SLACK = 1.02
+
+
+def reserved_by(name, budget, backward, loop):
+    """`loop` has a word for each thing to do: `train:N` and `validate:N` on N images, and `zero_grad`."""
+    training = Training(name, 2)
+    model, words = training.model, [word.partition(":")[::2] for word in loop.split()]
+    batches = {samples: training.make_batch(int(samples), 224) for _, samples in words if samples}
+    peaks = Peaks(model)
+    for verb, samples in words:
+        if verb == "zero_grad":
+            model.zero_grad()
+            continue
+        model.train(trains := verb == "train")
+        with torch.set_grad_enabled(trains), wb.exact(model, memory=budget):
+            loss = training.loss(batch=batches[samples])
+            if not trains:
+                loss.item()
+            elif backward == "inside":
+                loss.backward()
+        if trains and backward == "after":
+            loss.backward()
+        del loss
+    return peaks.reserved
+
+
+@pytest.mark.parametrize(
+    ("budget", "backward", "loop"),
+    [
+        (450, "inside", "train:256 zero_grad validate:256 train:256"),
+        (450, "inside", "train:256 train:256 validate:256 train:256"),
+        (300, "inside", "train:256 zero_grad validate:256 validate:256 train:256"),
+        (700, "after", "train:256 validate:128 train:256 validate:128 train:256 zero_grad train:256 validate:128"),
+    ],
+)
+def test_a_budget_holds_around_validation(budget, backward, loop):
+    assert reserved_by("mobilenet_v3_large", budget * MIB, backward, loop) / (budget * MIB) <= SLACK
+
+
+def test_a_tight_budget_leaves_room_for_the_small_tensors_of_a_later_backward():
+    assert reserved_by("resnet34", 300 * MIB, "after", "train:128") / (300 * MIB) <= SLACK
+
+
+def test_other_segments_of_the_same_total_are_another_state():
+    """A program that has run from a state is not played through again, and 48 MiB fit in only one of these."""
+
+    def state_with(*segments):
+        torch.cuda.empty_cache()
+        held = [torch.empty(mib * MIB, dtype=torch.uint8, device="cuda") for mib in segments]
+        device = held[0].device
+        del held
+        return allocator.state(device)
+
+    assert state_with(64) != state_with(32, 32)
