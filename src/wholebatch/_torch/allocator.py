@@ -27,6 +27,17 @@ class Settings(NamedTuple):
     buffer: int = 20 * 2**20  # the segment for a tensor of a few MiB, and what an expandable one grows by
 
 
+class Totals(NamedTuple):
+    """Figures that change when the free blocks do. Sizes are in bytes."""
+
+    reserved: int
+    small_pool: int  # of that, for tensors of up to 1 MiB
+    allocated: int
+    gap_bytes: int  # free, in segments that are in use
+    gaps: int
+    given_back: int  # other segments can come to the same totals, but only once some have been given back
+
+
 def _backend(device: torch.device) -> str | None:
     return torch.cuda.get_allocator_backend() if device.type == "cuda" and torch.cuda.is_initialized() else None
 
@@ -39,17 +50,12 @@ def is_the_drivers(device: torch.device) -> bool:
     return _backend(device) == "cudaMallocAsync"
 
 
-def state(device: torch.device) -> tuple[int, ...]:
-    """The bytes reserved and allocated, and more figures that change when the free blocks do."""
+def state(device: torch.device) -> Totals:
     stats = _C._cuda_memoryStats(device.index)
-    keys = "reserved_bytes", "allocated_bytes", "inactive_split_bytes", "inactive_split"
-    # Other segments can come to the same totals, but only once some have been given back.
-    return *(stats[key]["all"]["current"] for key in keys), stats["reserved_bytes"]["all"]["freed"]
-
-
-def small_pool(device: torch.device) -> int:
-    """The bytes that are reserved for tensors of up to 1 MiB."""
-    return int(_C._cuda_memoryStats(device.index)["reserved_bytes"]["small_pool"]["current"])
+    keys, reserved = ("allocated_bytes", "inactive_split_bytes", "inactive_split"), stats["reserved_bytes"]
+    allocated, gap_bytes, gaps = (stats[key]["all"]["current"] for key in keys)
+    pools = reserved["all"]["current"], reserved["small_pool"]["current"]
+    return Totals(*pools, allocated, gap_bytes, gaps, reserved["all"]["freed"])
 
 
 def blocks(device: torch.device) -> tuple[list[tuple[int, int, int, bool, bool, int]], Settings]:

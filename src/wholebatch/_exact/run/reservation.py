@@ -109,7 +109,7 @@ class Reservation:
                 torch.cuda.empty_cache()  # now, since the step's whole tensors will pin the segment
             self._has_cached = self._has_crept = False
             self._small = sum(nbytes for nbytes in sizes if nbytes <= SMALL)
-            self._opening, allocated, *_ = allocator.state(device)
+            self._opening, _, allocated, *_ = allocator.state(device)
             cached = self._opening - allocated
             self._taken = cached if counts_the_cache else min(self._taken, cached + gradients)
             self._kept = max(self._taken - cached, 0)
@@ -126,9 +126,9 @@ class Reservation:
 
     def close(self, *, after_backward: bool = False) -> None:
         if self._device is not None:
+            reserved, small_pool, *_ = allocator.state(self._device)
             if after_backward:
-                self._small_pool = allocator.small_pool(self._device)
-            reserved = allocator.state(self._device)[0]
+                self._small_pool = small_pool
             self._has_crept |= reserved > self._opening and not self._has_cached
             self._taken, self._opening = max(self._taken + reserved - self._opening, 0), reserved
 
@@ -230,13 +230,13 @@ class Reservation:
         """Raises `Overrun` where the step would reserve more than that, unless the allocator cannot be capped."""
         assert self._device is not None
         most = self._opening - self._taken + int(_ENFORCED * limit)
-        most = max(most + min(limit // _CAP_SLACK, _UNSEEN), allocator.state(self._device)[0] + PAGE)
+        most = max(most + min(limit // _CAP_SLACK, _UNSEEN), allocator.state(self._device).reserved + PAGE)
         return allocator.capped(self._device, most, _overrun) if allocator.can_be_capped() else nullcontext()
 
     def lost(self) -> int:
         """What the device has lost to the step so far."""
         assert self._device is not None
-        return self._taken + allocator.state(self._device)[0] - self._opening
+        return self._taken + allocator.state(self._device).reserved - self._opening
 
     def measure(self, program: Program, limit: int) -> bool:
         """Its workspaces, within the budget. Returns whether that has changed anything."""
@@ -278,7 +278,7 @@ class Reservation:
             return own
         limit = asked.limit
         in_backward = self._small + max(_SMALL_IN_BACKWARD * limit, min(_TIGHT_SHARE * limit, _TIGHT_BYTES))
-        emptied = min(self._small_pool - allocator.small_pool(device), _MOST_FOR_TRAINING * limit)
+        emptied = min(self._small_pool - allocator.state(device).small_pool, _MOST_FOR_TRAINING * limit)
         return int(max(own + in_backward * asked.lasts, emptied))
 
     def _fits(self, large: int, small: int, limit: int) -> bool:

@@ -81,12 +81,12 @@ class Workspaces:
         """Tries each new call that there is room to try. Returns whether that has changed anything."""
         runs = self._runs.get(program) or self._runs.setdefault(program, _runs_of(program))
         new = [run for run in runs if not self._is_known(run)]
-        before, reserved = list(map(self.of, new)), allocator.state(room.device)[0]
+        before, reserved = list(map(self.of, new)), allocator.state(room.device).reserved
         if new:
             self._try_all(new, room)
         libraries = (self._measured(run) for run in runs if run.call.cost.flops)
         self.largest = max((self.largest if sizes is None else sum(sizes) for sizes in libraries), default=0)
-        if is_moved := abs(allocator.state(room.device)[0] - reserved) > _CROWDS * room.limit:
+        if is_moved := abs(allocator.state(room.device).reserved - reserved) > _CROWDS * room.limit:
             torch.cuda.empty_cache()
         return before != list(map(self.of, new)) or (is_moved and any(map(self._is_known, new)))
 
@@ -95,7 +95,7 @@ class Workspaces:
 
     def _try_all(self, runs: list[Run], room: Room) -> None:
         state, is_capped = allocator_state(room.device, {}), allocator.can_be_capped()
-        left = room.most - allocator.state(room.device)[0]
+        left = room.most - allocator.state(room.device).reserved
         for run in runs:
             sizes = [_zeros_needed(run), *(_nbytes(_view(run, read)) for read in run.call.reads if read.written)]
             sizes += [_nbytes(x.view) for x in run.results]
