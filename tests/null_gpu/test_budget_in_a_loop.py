@@ -53,6 +53,12 @@ def test_a_tight_budget_leaves_room_for_the_small_tensors_of_a_later_backward():
     assert reserved_by("resnet34", 300 * MIB, "after", "train:128") / (300 * MIB) <= SLACK
 
 
+def test_validation_is_left_no_room_for_a_second_set_of_gradients():
+    """They are over a quarter of this budget, and stay until the next step begins."""
+    loop = "train:128 validate:128 zero_grad train:128"
+    assert reserved_by("resnet34", 300 * MIB, "after", loop) / (300 * MIB) <= SLACK
+
+
 def test_other_segments_of_the_same_total_are_another_state():
     """A program that has run from a state is not played through again, and 48 MiB fit in only one of these."""
 

@@ -151,7 +151,7 @@ class Ledger:
             kept = sum(p.numel() * p.itemsize for p in parameters if p.is_cuda and p.is_leaf and p.grad is not None)
             small = budget is not None and 4 * kept <= (budget.nbytes or self.allowance.customary)
             sizes = (numel * size for numel, size in trained)
-            self.reservation.open(self.device, kept * small, budget is not None and budget.is_auto, sizes)
+            self.reservation.open(self.device, kept, budget is not None and budget.is_auto, sizes, on_top=not small)
             for token, nbytes in self.fits.begin():
                 self.real.add(token, nbytes)
                 self.unsplit.add(token, nbytes)

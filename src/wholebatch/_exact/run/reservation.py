@@ -81,6 +81,7 @@ class Reservation:
         self._device: torch.device | None = None
         self._taken = self._opening = 0  # what earlier steps have added to the cache, and what was reserved at this one
         self._kept = 0  # of what was taken, the gradients that earlier steps have left
+        self._on_top = False  # they are too large for a step that adds to them to count them
         self._small = 0  # of the gradients to come, those that cannot be cut from a large segment
         self._limit = self._spare = 0  # of the latest program, and what is left for small tensors of other shapes
         self._small_pool = 0  # its size after the latest backward pass
@@ -94,12 +95,15 @@ class Reservation:
         self._good: weakref.WeakKeyDictionary[Program, Recent[bool]] = weakref.WeakKeyDictionary()
         self._asked: weakref.WeakKeyDictionary[Program, Asked] = weakref.WeakKeyDictionary()
 
-    def open(self, device: torch.device, gradients: int, counts_the_cache: bool, sizes: Iterable[int]) -> None:
+    def open(
+        self, device: torch.device, gradients: int, counts_the_cache: bool, sizes: Iterable[int], *, on_top: bool
+    ) -> None:
         """A step begins. What has been put in its memory since the last, such as an optimizer's state, is not its own.
 
         The `gradients` that earlier steps have left are. A budget of what is free `counts_the_cache` as part of itself.
-        `sizes` are the bytes of each gradient to come.
+        `sizes` are the bytes of each gradient to come. If the step trains, those may come `on_top` of the earlier ones.
         """
+        self._on_top = on_top
         self._device = device if allocator.is_caching(device) else None
         if self._device is not None:
             if self.has_missed_calls:
@@ -135,8 +139,11 @@ class Reservation:
     def start_afresh(self) -> None:
         """Before a refusal: it may be only the blocks that others have left which are too small."""
         torch.cuda.empty_cache()
-        self._taken, self._kept = max(self._taken - self._kept, 0), 0
+        self._leave_out_gradients()
         self._small_pool = 0
+
+    def _leave_out_gradients(self) -> None:
+        self._taken, self._kept = max(self._taken - self._kept, 0), 0
 
     def has_room(self, nbytes: int, limit: int) -> bool:
         """In one piece, for work that is not played through. Gradients that are kept divide a segment."""
@@ -189,6 +196,8 @@ class Reservation:
         device = self._device
         assert device is not None
         self._asked[program] = asked
+        if asked.trains and self._on_top:
+            self._leave_out_gradients()
         limit = self._limit = asked.limit
         if self._states(program).get(self._state(limit)):
             return True
