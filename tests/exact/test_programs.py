@@ -14,6 +14,7 @@ import wholebatch as wb
 from support.plans import squeezed
 from support.twins import FORMS, agree, data
 from wholebatch._exact.record import starts
+from wholebatch._exact.run import planning
 
 SEEDS = int(os.environ.get("WHOLEBATCH_PROGRAMS", "300"))
 
@@ -227,3 +228,28 @@ def test_a_random_program(device, seeds, budgeted, monkeypatch, tmp_path):
             raise AssertionError(f"seed {seed}: {model.lines}") from error
     assert ran > len(seeds) / 2
     assert split >= ran / 2  # a plan under a budget may take the batch at once
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_starting_afresh_in_mid_step_changes_no_number(monkeypatch):
+    """As on a GPU where no plan fits beside what is stored."""
+    missed = []
+
+    def fits_only_afresh(planner, work, program):
+        if misses := bool(planner._ledger.stored) and not planner.gaps._is_afresh:
+            planner.gaps.note_miss(2**40, is_small=True)
+            missed.append(work.held)
+        return not misses
+
+    monkeypatch.setattr(planning.Planner, "_is_secured", fits_only_afresh)
+    monkeypatch.setattr(starts, "SMALL", 0)
+    for seed in range(12):
+        torch.manual_seed(seed)
+        model, twin, loop = Program(seed), Program(seed).double(), training(seed, torch.device("cpu"))
+        try:
+            loop(twin, twin)
+        except RuntimeError:
+            continue
+        with squeezed(seed):
+            agree(functools.partial(FORMS[seed % 3], memory="1TiB"), model, loop, 1e-7, split=None)
+    assert any(missed)

@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+import nullgpu
 import wholebatch as wb
 from nullgpu.measure import MIB, Peaks
 from nullgpu.training import Training
+from wholebatch._exact.run.reservation import Reservation
 from wholebatch._torch import allocator
 
 pytestmark = pytest.mark.null_gpu
@@ -13,11 +15,11 @@ pytestmark = pytest.mark.null_gpu
 SLACK = 1.02
 
 
-def reserved_by(name, budget, backward, loop):
+def reserved_by(name, budget, backward, loop, size=224):
     """`loop` has a word for each thing to do: `train:N` and `validate:N` on N images, and `zero_grad`."""
     training = Training(name, 2)
     model, words = training.model, [word.partition(":")[::2] for word in loop.split()]
-    batches = {samples: training.make_batch(int(samples), 224) for _, samples in words if samples}
+    batches = {samples: training.make_batch(int(samples), size) for _, samples in words if samples}
     peaks = Peaks(model)
     for verb, samples in words:
         if verb == "zero_grad":
@@ -51,6 +53,37 @@ def test_a_budget_holds_around_validation(budget, backward, loop):
 
 def test_a_tight_budget_leaves_room_for_the_small_tensors_of_a_later_backward():
     assert reserved_by("resnet34", 300 * MIB, "after", "train:128") / (300 * MIB) <= SLACK
+
+
+@pytest.mark.parametrize("budget", [290, 310, 335])
+def test_a_backward_that_no_plan_fits_beside_what_forward_stored_starts_afresh(budget):
+    assert reserved_by("resnet50", budget * MIB, "after", "train:128 zero_grad " * 3) / (budget * MIB) <= SLACK
+
+
+def test_later_steps_do_not_search_for_that_plan_again():
+    training = Training("resnet50", 128)
+    for _ in range(4):
+        with nullgpu.counting() as counts:
+            with wb.exact(training.model, memory=310 * MIB):
+                loss = training.loss()
+            loss.backward()
+        training.model.zero_grad()
+    assert (counts["mallocs"], counts["frees"]) == (0, 0)
+
+
+def test_a_small_plan_that_misses_by_far_is_not_the_last_to_be_tried():
+    """A plan of a third of this budget would reserve 1.6 of it, for workspaces and for small micro-batches."""
+    assert reserved_by("mobilenet_v3_large", 168 * MIB, "inside", "train:96", size=256) / (168 * MIB) <= SLACK
+
+
+def test_a_budget_that_every_plan_would_pass_is_refused(monkeypatch):
+    def misses(reservation, *_):
+        reservation.excess = 30 * MIB
+        return False
+
+    monkeypatch.setattr(Reservation, "_reserve", misses)
+    with pytest.raises(wb.WholebatchError, match="300 MiB cannot be met"):
+        reserved_by("resnet18", 300 * MIB, "inside", "train:64")
 
 
 def test_validation_is_left_no_room_for_a_second_set_of_gradients():

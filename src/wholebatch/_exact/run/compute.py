@@ -75,14 +75,14 @@ def _compute(
             runner, ledger.head_start = runner or Runner(program, work.bindings, ledger.spill_to(options)), None
             is_new = ledger.reservation.is_new(program) and overruns < _MOST_OVERRUNS
             is_safe = is_new and _can_be_repeated(work) and not any(node.ordered for node in program.graph.nodes)
-            with ledger.reservation.enforced(program, planner.leave_more) if is_safe else nullcontext():
+            with ledger.reservation.enforced(program, planner.gaps.leave_more) if is_safe else nullcontext():
                 _run(runner, work, options, ledger, joined)
             break
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)
             ledger.drop_head_start()
             if work is not None and isinstance(error, Overrun):
-                gaps, overruns = planner.leave_more(*error.args), overruns + 1
+                gaps, overruns = planner.gaps.leave_more(*error.args), overruns + 1
                 due = _after_running_out(due, work, ledger, joined)
                 continue
             if work is not None and runner is not None and _may_try_again(error, runner, work, options):

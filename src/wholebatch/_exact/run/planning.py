@@ -21,6 +21,7 @@ from wholebatch._exact.plan.budget import Options
 from wholebatch._exact.plan.forecast import with_future
 from wholebatch._exact.plan.plans import Limits, Plan, Shortfall
 from wholebatch._exact.run import room
+from wholebatch._exact.run.gaps import STEP, Gaps
 from wholebatch._exact.run.ledger import Ledger
 from wholebatch._exact.run.refusals import Refusals
 from wholebatch._exact.run.reservation import LEAST, Asked
@@ -34,7 +35,6 @@ _UNFORESEEN = 1 / 16  # of the budget, left free for the rest of a forward that 
 _CROWDED = 1.5  # times the budget
 _STALE = 1.15  # times its room, at which a plan is made again
 _OF_THE_SPILL = 0.8, 0.5  # of its room, to plan with in turn. An eviction is backdated, so more may wait than it sees
-_GAPS = 0.03  # of the budget, given up at the least each time that a plan leaves the allocator too many gaps
 # A budget of so many bytes, and so many times what the step holds, has room for any workspace that has been seen.
 _ANY_WORKSPACE, _WORKSPACES = 2**30, 10
 
@@ -42,13 +42,8 @@ _ANY_WORKSPACE, _WORKSPACES = 2**30, 10
 class Planner:
     def __init__(self, options: Options, ledger: Ledger, moment: Moment, gaps: int = 0) -> None:
         self._options, self._ledger, self._allowance, self._moment = options, ledger, ledger.allowance, moment
-        self._gaps = gaps  # bytes of the budget that the allocator will lose
-        self._key: tuple[Graph, int] | None = None  # by which they are remembered
+        self.gaps = Gaps(ledger, gaps)
         self._capacity = math.inf  # of the spill
-        self._is_tightest = False  # the least plan has been tried
-        self._misses: dict[int, int] = {}  # for the gaps that have been tried, how far the plan would pass the limit
-        self._takes_the_nearest = False  # of those, since none fits
-        self._has_emptied = False  # the allocator's cache
         self._may_exceed = False  # the budget, as the plan does
         self._continues = ledger.trains and not moment.ends_backward
         self._refusals = Refusals(options, ledger, moment)
@@ -61,53 +56,29 @@ class Planner:
             if shortage := self._shortage(plan := streaming.plan(_fused(local.graph), self._limits(0))):
                 raise shortage
             return local, plan
-        key = local.graph, self._allowance.limit(room.whole_step(ledger, self._moment.in_forward))
-        if key != self._key:
-            gaps = local.graph.known.get((ledger.name, key[1])) or 0
-            self._key, self._gaps, self._has_emptied = key, max(self._gaps, gaps), False
-        try:
-            return self._within_the_spill(local, due, wanted)
-        except OverBudget as error:
-            if self._has_emptied or isinstance(error, NoRoomToSpill) or not self._gaps:
-                raise
-        ledger.reservation.start_afresh()
-        self._gaps, self._is_tightest, self._has_emptied, self._misses = 0, False, True, {}
-        return self._within_the_spill(local, due, wanted)
+        if self.gaps.turn_to(local.graph, self._allowance.limit(room.whole_step(ledger, self._moment.in_forward))):
+            try:
+                return self._within_the_spill(local, due, wanted)
+            except OverBudget as error:
+                if isinstance(error, NoRoomToSpill) or not self.gaps.tries_again():
+                    raise
+        return self.plan(Work(ancestors(wanted, due), wanted, self._options, ledger), due, wanted)
 
     def reserves(self, work: Work, program: Program) -> bool:
         """Sets the program's memory aside. If it cannot, the next plan will leave more to the allocator."""
         start = self._ledger.head_start
-        if self._key is None:
+        if self._options.budget is None:
             return True
         running = start is not None and start.is_running(work, program)
         if not running and start is not None:
             start.drop()
         if work.has_lost_any():  # a head start had used it up, and was dropped here or to make room
             return False
-        if not (running or self._is_secured(work, program, self._key[1])):
-            self._gaps = self._next_gaps(self._key[1])
+        if not (running or self._is_secured(work, program)):
+            self.gaps.look_further()
             return False
-        if self._gaps:
-            self._remember_gaps(self._gaps)
+        self.gaps.keep()
         return True
-
-    def _next_gaps(self, limit: int) -> int:
-        return min(self._misses, key=self._misses.__getitem__) if self._takes_the_nearest else self._more_gaps(limit)
-
-    def _more_gaps(self, limit: int) -> int:
-        more = max(int(_GAPS * limit), self._gaps // 3)
-        return max(self._gaps + more, self._ledger.reservation.workspaces.largest)
-
-    def leave_more(self, least: int = 0) -> int:
-        """The program has not fitted after all. Returns the gaps that such work will be left from now on."""
-        assert self._key is not None
-        self._remember_gaps(gaps := max(self._more_gaps(self._key[1]), least))
-        return gaps
-
-    def _remember_gaps(self, gaps: int) -> None:
-        assert self._key is not None
-        graph, limit = self._key
-        graph.known[self._ledger.name, limit] = gaps
 
     def _limits(self, space: int) -> Limits:
         return room.limits_of(self._options, self._ledger, space)._replace(capacity=self._capacity)
@@ -131,42 +102,42 @@ class Planner:
             raise first
         return work, plan
 
-    def _is_secured(self, work: Work, program: Program, limit: int) -> bool:
+    def _is_secured(self, work: Work, program: Program) -> bool:
         """Whether the budget will hold for the memory that the allocator reserves."""
         ledger, reservation, added = self._ledger, self._ledger.reservation, program.plan.needs - work.held
+        gaps, limit = self.gaps, self.gaps.limit
         reservation.forget_asked(program)
         if not reservation.applies(limit) or self._may_exceed or self._moment.alone:
             return True
-        if self._takes_the_nearest:  # later steps find other blocks free, and must not let it go further
-            nearest = limit + ledger.gradients + max(self._misses[self._gaps], 0)
+        if gaps.excess is not None:  # later steps find other blocks free, and must not let it go further
+            nearest = limit + ledger.gradients + gaps.excess
             reservation.secure(program, Asked(nearest, self._continues, False, ledger.trains), work.stored())
             return True
-        if self._gaps > limit and not self._is_tightest:  # it has nothing left to give up
+        if gaps.nbytes > limit and not gaps.has_tried_the_least:  # it has nothing left to give up
             return True
         held = ledger.real.total() + ledger.stored_bytes + added
         if program.calls_cudnn and 2 * held <= limit < max(_ANY_WORKSPACE, _WORKSPACES * held):
             reservation.measure(program, limit + ledger.gradients)
         # Even the worst gaps would not fill the budget, or it is little enough to go in those that there are.
         workspace = reservation.workspaces.largest * program.calls_cudnn
-        is_tiny = program.plan.needs + workspace <= _GAPS * limit
+        is_tiny = program.plan.needs + workspace <= STEP * limit
         is_small = is_tiny or 2 * (held + workspace) <= limit
         has_room = is_tiny or (is_small and reservation.has_room(2 * (added + workspace), limit + ledger.gradients))
         is_the_last = has_room and reservation.reuses_all
-        if is_the_last and not self._misses:
+        if is_the_last and not gaps.is_needed:
             return True
-        asked = Asked(limit + ledger.gradients, self._continues, not is_small or self._gaps > 0, ledger.trains)
+        asked = Asked(limit + ledger.gradients, self._continues, not is_small or gaps.nbytes > 0, ledger.trains)
         fits = reservation.secure(program, asked, work.stored())
         if not fits:
-            # A plan with smaller micro-batches can need more room, since small tensors have segments of their own.
-            self._misses[self._gaps], self._takes_the_nearest = reservation.excess, is_the_last
+            gaps.note_miss(reservation.excess, is_small=is_the_last)
         elif is_the_last:
             return True
         # Backward's workspaces cannot be measured yet, and are taken to be like forward's.
-        return fits and not (self._continues and reservation.workspaces.largest > self._gaps)
+        return fits and not (self._continues and reservation.workspaces.largest > gaps.nbytes)
 
     def _plan(self, local: Work, due: list[Binding], wanted: Sequence[Value]) -> tuple[Work, Plan]:
         ledger, allowance, moment = self._ledger, self._allowance, self._moment
-        budget, real = room.usable(ledger, moment.in_forward), ledger.real.total() + self._gaps
+        budget, real = room.usable(ledger, moment.in_forward), ledger.real.total() + self.gaps.nbytes
         reserve = max(allowance.last_step.reserve - real, 0) * (not moment.in_backward)
         # Finding again that such a step does not fit as it is would take a tenth of one with a new length.
         alike = moment.ends_backward and not local.graph.has_stored and budgeted.likeness(local.graph, budget)
@@ -224,7 +195,7 @@ class Planner:
             raise refusals.error(*overdraft)
         if isinstance(found, Plan):
             return found
-        least, cause = taken - self._gaps + found.least, refusals.cause(step, found, taken - self._gaps)
+        least, cause = taken - self.gaps.nbytes + found.least, refusals.cause(step, found, taken - self.gaps.nbytes)
         # No step needs more than it does unsplit, which is known once it has all been recorded.
         is_recorded = moment.in_backward and not (self._continues or ledger.is_tiled)
         if is_recorded and not overdraft:
@@ -238,12 +209,12 @@ class Planner:
             allowance.owed = max(allowance.owed, (least, cause))
         elif overdraft or not may_exceed:
             tightest = budgeted.plan(future, size, self._limits(found.least)) if is_recorded else found
-            is_untried = self._gaps and least <= budget and not (overdraft or self._is_tightest)
+            is_untried = self.gaps.nbytes and least <= budget and not (overdraft or self.gaps.has_tried_the_least)
             if is_untried and isinstance(tightest, Plan):  # the gaps were those of larger plans
-                self._is_tightest = True
+                self.gaps.has_tried_the_least = True
                 return tightest
             reserved = refusals.reserved_by(step, tightest) if is_recorded else None
-            least = least + self._gaps if reserved is None else max(least, reserved)
+            least = least + self.gaps.nbytes if reserved is None else max(least, reserved)
             least += refusals.without_tiles(step.graph, least)
             least += refusals.without_finer_cuts(future, size, self._limits(found.least), least)
             owed = overdraft or allowance.owed
