@@ -2,7 +2,8 @@
 
 More is left until a plan fits. That is no steady gain: small tensors have segments of their own, so a plan with smaller
 micro-batches can need more room. The blocks that are there may suit no plan at all, and then the search begins afresh,
-once, with nothing stored and nothing cached. What was found is kept with the graph, for the next such step.
+with nothing stored and nothing cached. Last, a step that adds to gradients is allowed its own set on top of the budget.
+What was found is kept with the graph, for the next such step.
 """
 
 from __future__ import annotations
@@ -50,17 +51,20 @@ class Gaps:
     def look_further(self) -> None:
         """The program will not do. Under "auto" the nearest always will, since the budget leaves memory to spare."""
         if not self._is_afresh and (self._is_small or self._known(afresh=True) is not None):
-            return self._start_afresh()
+            return self._start_afresh(counts_gradients=True)
         budget = self._ledger.allowance.budget
         allowed = max(_WITHIN * self.limit, _WITHIN_BYTES) if budget is not None and budget.is_a_bound else math.inf
         if self._is_small and (nearest := min(self._misses.values())) <= allowed:
             self.nbytes, self.excess = min(self._misses, key=self._misses.__getitem__), max(nearest, 0)
+        elif self._is_small and self._ledger.reservation.counts_gradients:
+            self._start_afresh()
         else:
             self.nbytes = self._more()
 
     def tries_again(self) -> bool:
         """Before a refusal, which must not come from what other programs have left or earlier steps have found."""
-        if not self.nbytes or (self._is_afresh and not self._has_skipped):
+        is_exhausted = self._is_afresh and not (self._has_skipped or self._ledger.reservation.counts_gradients)
+        if is_exhausted or not self.nbytes:
             return False
         if self._has_skipped:
             self._remember(0, afresh=True)
@@ -83,11 +87,11 @@ class Gaps:
         more = max(int(STEP * self.limit), self.nbytes // 3)
         return max(self.nbytes + more, self._ledger.reservation.workspaces.largest)
 
-    def _start_afresh(self) -> None:
+    def _start_afresh(self, *, counts_gradients: bool = False) -> None:
         """What a forward has stored pins its segment, which was reserved before backward's needs were known."""
         if self._drop_stored():
             self._remember(_NONE_FITS)
-        self._ledger.reservation.start_afresh()
+        self._ledger.reservation.start_afresh(counts_gradients=counts_gradients)
         self._graph, self.nbytes, self._misses, self._is_afresh = None, 0, {}, True
         self._is_small = self.has_tried_the_least = False
 

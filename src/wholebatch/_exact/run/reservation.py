@@ -136,11 +136,17 @@ class Reservation:
             self._has_crept |= reserved > self._opening and not self._has_cached
             self._taken, self._opening = max(self._taken + reserved - self._opening, 0), reserved
 
-    def start_afresh(self) -> None:
-        """Before a refusal: it may be only the blocks that others have left which are too small."""
+    def start_afresh(self, *, counts_gradients: bool = False) -> None:
+        """It may be only the blocks that others have left which are too small, or the gradients that they have."""
         torch.cuda.empty_cache()
-        self._leave_out_gradients()
+        if not counts_gradients:
+            self._leave_out_gradients()
         self._small_pool = 0
+
+    @property
+    def counts_gradients(self) -> bool:
+        """Those of earlier steps, so that this step's own must be found room within the budget."""
+        return self._kept > 0
 
     def _leave_out_gradients(self) -> None:
         self._taken, self._kept = max(self._taken - self._kept, 0), 0
