@@ -31,10 +31,6 @@ class Gaps:
         self._is_afresh = self._has_skipped = False  # the latter to where an earlier step's fresh search ended
         self.has_tried_the_least = False
 
-    @property
-    def is_needed(self) -> bool:
-        return bool(self.nbytes or self._misses)
-
     def turn_to(self, graph: Graph, limit: int) -> bool:
         """Takes up what is known of that work. False if stored values have gone for it, which makes it other work."""
         if (graph, limit) != (self._graph, self.limit):
@@ -54,8 +50,8 @@ class Gaps:
             return self._start_afresh(counts_gradients=True)
         budget = self._ledger.allowance.budget
         allowed = max(_WITHIN * self.limit, _WITHIN_BYTES) if budget is not None and budget.is_a_bound else math.inf
-        if self._is_small and (nearest := min(self._misses.values())) <= allowed:
-            self.nbytes, self.excess = min(self._misses, key=self._misses.__getitem__), max(nearest, 0)
+        if self._is_small and self._misses[nearest := min(self._misses, key=self._misses.__getitem__)] <= allowed:
+            self.nbytes, self.excess = nearest, max(self._misses[nearest], 0)
         elif self._is_small and self._ledger.reservation.counts_gradients:
             self._start_afresh()
         else:

@@ -124,7 +124,7 @@ class Planner:
         is_small = is_tiny or 2 * (held + workspace) <= limit
         has_room = is_tiny or (is_small and reservation.has_room(2 * (added + workspace), limit + ledger.gradients))
         is_the_last = has_room and reservation.reuses_all
-        if is_the_last and not gaps.is_needed:
+        if is_the_last and not gaps.nbytes:
             return True
         asked = Asked(limit + ledger.gradients, self._continues, not is_small or gaps.nbytes > 0, ledger.trains)
         fits = reservation.secure(program, asked, work.stored())
