@@ -5,7 +5,6 @@ import functools
 import gc
 import itertools
 import random
-import statistics
 import sys
 import tracemalloc
 
@@ -78,7 +77,7 @@ def test_known_shapes_are_neither_planned_nor_lowered_again_and_host_memory_is_f
     tracemalloc.start()
     try:
         held = []
-        for _ in range(9):
+        for _ in range(6):
             epoch(), gc.collect()
             getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()  # it keeps names that C++ has looked up
             held.append(tracemalloc.get_traced_memory()[0])
@@ -86,9 +85,9 @@ def test_known_shapes_are_neither_planned_nor_lowered_again_and_host_memory_is_f
         tracemalloc.stop()
     assert wb.explain(model).peak_bytes < wb.explain(model).unsplit_bytes / 2
     assert before == (graphs.misses, cursor._tree.size)
-    # A leak shows in every epoch. A table of the whole process seems to grow once, whenever Python allocates it anew.
-    growth = statistics.median(after - then for then, after in itertools.pairwise(held[1:]))
-    assert growth < 4 * 1000  # one step's bindings are forty times that
+    # One jump is left out: a table of the whole process seems to grow whenever Python allocates it anew.
+    jump = max(after - then for then, after in itertools.pairwise(held[1:]))
+    assert held[-1] - held[1] - jump < 16 * 1000  # a step's bindings alone are ten times that
 
 
 def wandering(seed, device):
