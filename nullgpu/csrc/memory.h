@@ -6,6 +6,7 @@
 namespace {
 
 constexpr int kPinned = -1, kPageable = -2;
+constexpr uintptr_t kFirstAddress = uintptr_t(1) << 44;  // far below the heap and the libraries
 struct Range { uintptr_t start; size_t size; int device; };
 struct Memory { std::mutex lock; std::map<uintptr_t, Range> ranges; size_t used[kMostDevices] = {}; };
 auto& memory = *new Memory;  // never destroyed, since PyTorch frees memory as the process exits
@@ -28,9 +29,20 @@ void* note(void* start, size_t size, int device) {
   return memory.ranges[uintptr_t(start)] = {uintptr_t(start), size, device}, start;
 }
 
+// The caching allocator takes the lower of two equal blocks. Left to the kernel, addresses would differ from run to run,
+// and so would the gaps and the plan.
+void* lowest_free(size_t size) {
+  std::lock_guard guard(memory.lock);
+  uintptr_t start = kFirstAddress;
+  for (auto next = memory.ranges.lower_bound(start); next != memory.ranges.end() && next->first < start + size; ++next)
+    start = in_pages(next->first + next->second.size);
+  return reinterpret_cast<void*>(start);
+}
+
 void* map(size_t size, int device) {
   int access = device == kPinned ? PROT_READ | PROT_WRITE : PROT_NONE;
-  return note(mmap(nullptr, size, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0), size, device);
+  void* wanted = device == kPinned ? nullptr : lowest_free(size);
+  return note(mmap(wanted, size, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0), size, device);
 }
 
 Range range_of(const void* address) {

@@ -108,3 +108,13 @@ def test_a_kernel_that_pytorch_compiles_at_run_time_is_a_launch():
     with nullgpu.counting() as counts:
         x.erfinv_()
     assert counts["launches"] == 1
+
+
+def test_a_segment_gets_the_lowest_free_addresses():
+    """The allocator chooses between equal blocks by address, so only then does a program do the same in every run."""
+    segments = [torch.empty(1024 * MIB, dtype=torch.uint8, device="cuda") for _ in range(4)]
+    addresses = [x.data_ptr() for x in segments]
+    assert addresses == sorted(addresses)
+    del segments[1], segments[1]
+    torch.cuda.empty_cache()
+    assert torch.empty(1024 * MIB, dtype=torch.uint8, device="cuda").data_ptr() == addresses[1]
