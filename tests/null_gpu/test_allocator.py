@@ -4,6 +4,7 @@ import itertools
 import random
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pytest
@@ -16,7 +17,9 @@ from benchmarks.gpu.steps import CASES
 from null_gpu.test_operands import Signal
 from nullgpu.measure import MIB, Peaks
 from wholebatch._exact.plan import addresses
+from wholebatch._exact.run.ledger import ledger_of
 from wholebatch._exact.run.workspaces import Workspaces, allocator_state
+from wholebatch._torch import allocator
 
 pytestmark = pytest.mark.null_gpu
 
@@ -127,6 +130,25 @@ def test_a_trial_never_makes_another_threads_allocation_fail():
     finally:
         done.set(), thread.join()
     assert caps == {1}
+
+
+def test_what_another_thread_frees_during_a_trial_is_no_workspace(monkeypatch):
+    def allocate():
+        for _ in range(1000):
+            torch.empty(20 * MIB, dtype=torch.uint8, device="cuda")
+
+    def now_and_then(device):
+        if next(readings) % 6 == 1:  # between the two readings of every third trial
+            with ThreadPoolExecutor(1) as other:
+                other.submit(allocate).result()
+        return freed(device)
+
+    model, x, readings, freed = network(3), images(), itertools.count(), allocator.freed
+    monkeypatch.setattr(allocator, "freed", now_and_then)
+    monkeypatch.setattr(allocator, "can_be_capped", lambda: False)
+    nullgpu.set_workspace(32 * MIB)
+    assert reserved(model, lambda: model(x).square().mean(), "1GiB", steps=1) <= SLACK * 1024 * MIB
+    assert ledger_of(model).reservation.workspaces.largest == 32 * MIB
 
 
 @pytest.mark.parametrize("wrapped", [False, True])

@@ -28,6 +28,7 @@ from wholebatch._torch import allocator, flags
 from wholebatch._torch.storage import storage_of
 
 _MOST_CALLS = 10_000
+_MOST_REPEATS = 8  # of a trial, until two agree
 _WIDEST = 16  # bytes, of any dtype
 _MOST_STAGED = 192 * 2**20  # bytes. It grows with the number of multiprocessors, and is 132 MiB for 128
 _CROWDS = 1 / 32  # of the budget. If trials have left more in the cache, in segments of their own sizes, it is emptied
@@ -115,7 +116,7 @@ class Workspaces:
                 raise _TooLarge
 
         with allocator.capped(room.device, room.most, hear) if is_capped else nullcontext():
-            sizes = _on_zeros(run, room.device)
+            sizes = _on_zeros(run, room.device) if is_capped else _among_threads(run, room.device)
         if sizes is not None or not refused:  # if a call refuses zeros, its cost's guess stands
             self._is_by_thread |= searches or bool(refused)
             self._known[_key(run), self.thread] = sizes or ()
@@ -179,6 +180,16 @@ def _on_zeros(run: Run, device: torch.device) -> tuple[int, ...] | None:
         masks = [[i == k for k in range(3)] for i in range(3) if arguments[-1][i]]  # each has a workspace in turn
         return max((_passing(run, [*arguments[:-1], mask], device) for mask in masks), key=sum, default=())
     return None
+
+
+def _among_threads(run: Run, device: torch.device) -> tuple[int, ...] | None:
+    """The allocator's counts are the whole process's. What other threads free can only add, so the least is nearest."""
+    least = _on_zeros(run, device)
+    for _ in range(_MOST_REPEATS):
+        if not least or (again := _on_zeros(run, device)) is None or again == least:
+            break
+        least = min(least, again, key=sum)
+    return least
 
 
 def _zeros_needed(run: Run) -> int:
