@@ -1,5 +1,7 @@
 """What a steady step under `exact` launches and allocates in PyTorch's real CUDA host code."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -11,14 +13,16 @@ from nullgpu.measure import Peaks
 from nullgpu.training import Training
 from wholebatch._exact.record import cursor
 from wholebatch._exact.run.ledger import ledger_of
+from wholebatch._exact.run.reservation import Reservation
 
 pytestmark = pytest.mark.null_gpu
 
 GIB = 2**30
 
 
-@pytest.fixture(scope="module")
-def training():
+@pytest.fixture
+def training(_empty_device):
+    """Its own for each test, since the plan follows the gaps that the model was put in."""
     return Training("resnet50", 256)
 
 
@@ -40,22 +44,39 @@ def test_fused_sweeps_move_and_launch_little_more_than_stock(training, divisor, 
     assert not {"native_batch_norm", "native_batch_norm_backward"} & ours["kernel_ms"].keys()
 
 
+def counted():
+    return counters()["launches"]
+
+
+def note_launches(seen, module, args, result):
+    """As autograd comes to that module."""
+    result.grad_fn.register_prehook(lambda _: seen.append(counted()))
+
+
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_a_known_step_is_launched_while_it_is_recorded(training, wrapped):
     """By the time that autograd has come to the first layer, nearly all of the step has gone to the device."""
     model, seen = training.model, []
     forward = wb.Exact(model, memory=3 * GIB) if wrapped else None
-
-    def note(module, args, result):
-        result.grad_fn.register_prehook(lambda _: seen.append(counted()))
-
-    def counted():
-        return counters()["launches"]
-
-    with model.bn1.register_forward_hook(note):
-        for _ in range(3):
+    with model.bn1.register_forward_hook(partial(note_launches, seen)):
+        for _ in range(5):  # the first few may each find the allocator in a new state, and another plan
             before = counted()
             training.step(None if wrapped else 3 * GIB, forward)
+    assert seen[-1] - before >= 0.9 * (counted() - before)
+
+
+def test_a_backward_that_fits_only_with_nothing_stored_is_launched_early_too(training, monkeypatch):
+    def misses(reservation, program, device, asked, stored):
+        reservation.excess = GIB
+        return (asked.lasts or not stored) and reserve(reservation, program, device, asked, stored)
+
+    reserve, seen, forward = Reservation._reserve, [], wb.Exact(training.model, memory=3 * GIB)
+    monkeypatch.setattr(Reservation, "_reserve", misses)
+    with training.model.bn1.register_forward_hook(partial(note_launches, seen)):
+        for _ in range(5):
+            before = counted()
+            training.step(None, forward)
+    assert not ledger_of(training.model).summary.computations[-1].program.graph.has_stored
     assert seen[-1] - before >= 0.9 * (counted() - before)
 
 

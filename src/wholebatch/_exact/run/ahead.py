@@ -154,6 +154,8 @@ class HeadStart:
 
     def _start(self, guess: Guess, coming: tuple[int, ...]) -> Runner | None:
         ledger, device = self._ledger, self._ledger.device
+        if not guess.program.graph.has_stored:  # it had fitted only once they were gone: see `gaps`
+            ledger.evict([value for slot, _ in guess.values if (value := self._slots[slot]).stored])
         # The program's addresses were planned with these in place. Among its own tensors, they would split the gaps.
         self._places = [torch.empty(n, dtype=torch.uint8, device=device) for n in coming][::-1]
         existing = {slot: self._slots[slot] for slot, _ in guess.values}
