@@ -10,6 +10,7 @@ import torchvision
 import transformers
 
 import wholebatch as wb
+from wholebatch._exact.record.cursor import Cursor
 
 PACKAGE = str(Path(wb.__file__).parent)
 
@@ -69,5 +70,16 @@ def test_each_block_of_a_step_with_a_new_length_and_that_planning_is_linear_in_d
         return calls_of(lambda: step(33 + layers))
 
     shallow, deep, deeper = new(2), new(6), new(42)
-    assert (deep - shallow) / 4 <= 25_000
+    assert (deep - shallow) / 4 <= 22_500
     assert (deeper - deep) / 36 <= 1.2 * (deep - shallow) / 4
+
+
+def test_only_the_first_blocks_of_a_step_with_a_new_length_are_looked_up(monkeypatch):
+    def looked_up(layers):
+        before = len(calls)
+        llama(layers)(101 + layers)
+        return len(calls) - before
+
+    calls, branch = [], Cursor.branch
+    monkeypatch.setattr(Cursor, "branch", lambda *args: calls.append(None) or branch(*args))
+    assert (looked_up(14) - looked_up(4)) / 10 <= 8  # of some 100 in each block

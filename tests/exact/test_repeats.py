@@ -47,6 +47,36 @@ def test_a_step_that_differs_in_one_thing(turn, form):
         agree(functools.partial(form, memory="1TiB"), Small(lambda s, h: s.z(TURNS[turn](h, s.other))), loop)
 
 
+def _frozen(h, other):
+    with torch.set_grad_enabled(not other):
+        gate = h.sin()
+    return h * gate
+
+
+LAYER_TURNS = TURNS | {
+    "a number": lambda h, other: h * (0.5 if other else 1.5),
+    "a zero's sign": lambda h, other: h + (h.detach().abs() * (-0.0 if other else 0.0)).reciprocal().sign(),
+    "a gradient": _frozen,
+    "a write": lambda h, other: h.sin().mul_(2) if other else h.sin().mul(2),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("turn", LAYER_TURNS)
+def test_a_layer_that_differs_in_one_thing(turn, form, monkeypatch):
+    """Later layers take the shortcuts of earlier ones, in a step that has never come before."""
+
+    def layers(small, h):
+        for other in (False, False, False, False, True, True, True, False, True):
+            h = LAYER_TURNS[turn](h.tanh(), other)
+        return small.z(h)
+
+    monkeypatch.setattr(cursor, "_tree", cursor._Tree())
+    agree(
+        functools.partial(form, memory="1TiB"), Small(layers), lambda model, call: call(data()).sin().sum().backward()
+    )
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_a_step_whose_loss_changes(form):
     def loop(model, call):

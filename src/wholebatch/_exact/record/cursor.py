@@ -10,7 +10,7 @@ The tree is bounded, and holds no tensor.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -99,6 +99,16 @@ def tensors_by_position(arguments: dict[str, Any]) -> dict[Position, Tensor] | N
     return found if all(usual) else None
 
 
+class Repeated:
+    """The calls since the last computation. With new sizes the path is new, but its layers are still alike."""
+
+    __slots__ = ("calls", "shortcuts")
+
+    def __init__(self) -> None:
+        self.calls: set[Call | None] = set()
+        self.shortcuts: dict[Hashable, list[Any]] = {}  # by the call before, the operator, and the pass
+
+
 class Cursor:
     def __init__(self) -> None:
         self.restart()
@@ -107,6 +117,7 @@ class Cursor:
         if _tree.size >= _MOST_PLACES:
             _tree.root, _tree.size = Place(), 0
         self.place = _tree.root
+        self.repeated = Repeated()
 
     def expects(self, operator: Operator, arguments: dict[str, Any], start: Start | None) -> Expected | None:
         """If the call looks like the one that came next last time: that, and its tensors."""
@@ -129,9 +140,18 @@ class Cursor:
         self.place, place.is_usual = place, True
         return place.known
 
-    def step(self) -> None:
-        """To the place that came next last time."""
-        self.place = self.place.next or self.place
+    def step(self, known: Known, sources: Sequence[Source]) -> Place:
+        """Down the branch for that call."""
+        assert known.call is not None
+        if (place := self.place.branches.get(known.call)) is not None:
+            self.place.next, place.is_usual = place, True
+        elif _tree.size < _MOST_PLACES:
+            place, _tree.size = self.place.branches.setdefault(known.call, Place(known, sources)), _tree.size + 1
+            self.place.next = place
+        else:
+            place = Place(known, sources)  # off the tree, until the next computation
+        self.place = place
+        return place
 
     def branch(
         self, operator: Operator, arguments: dict[str, Any], start: Start | None, sources: list[Source], grain: int
@@ -149,16 +169,8 @@ class Cursor:
             )
             call = work_out(Request(operator, settings, numbers, described, grain, start), list(tensors.values()))
             known = _memo[tuple(key)] = _WHOLE if call is None else _known(call, list(tensors))
-        if known.call is None:
-            return known
-        if _tree.size >= _MOST_PLACES:
-            self.place = Place()  # off the tree, until the next computation
-            return known
-        if (place := self.place.branches.get(known.call)) is None:
-            place, _tree.size = self.place.branches.setdefault(known.call, Place(known, sources)), _tree.size + 1
-            self.place.next = self.place = place
+        if known.call is None or not (place := self.step(known, sources)).is_usual:
             return known  # with a new length most places are never come to again, so a guard would be made in vain
-        self.place.next, self.place, place.is_usual = place, place, True
         names = tuple(name for name, index in tensors if index is None)
         listed = any(type(item) is list and None in item for item in settings.values())
         if names and not listed and (guard := guard_for(operator, list(tensors.values()))):

@@ -151,22 +151,24 @@ class Recorder(Recording):
 
     def _as_last_time(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The results, or None if the operator has no shortcut here."""
-        pending, scope = self.pending, self.scope
-        if (place := pending.cursor.place.next) is None or (shortcut := place.shortcut) is None:
+        pending, scope, in_backward = self.pending, self.scope, nodes.task() != self.task
+        if not (found := shortcuts.after(here := pending.cursor.place, pending.cursor, func, in_backward)):
             return None
-        if shortcut.operator.target is not func or dispatch.depth() or dispatch.is_tracing() or extensions.state.calls:
+        if dispatch.depth() or dispatch.is_tracing() or extensions.state.calls:
             return None
-        if pending.has_extremes and shortcut.operator.name in extremes.SENSITIVE:
+        if pending.has_extremes and found[0].operator.name in extremes.SENSITIVE:
             return None
-        if in_backward := nodes.task() != self.task:
+        if in_backward:
             if pending.skipped is not None or torch.is_grad_enabled() or self.whole_in:
                 return None
             self._join_backward(True)
         elif not scope.ledger.is_open or (not scope.ledger.trains and torch.is_grad_enabled()):
             return None
         with pending.lock:
-            is_still_next = pending.cursor.place.next is place  # autograd has a thread for each device
-            return shortcuts.take(shortcut, pending, scope, args, kwargs, in_backward) if is_still_next else None
+            for shortcut in found if pending.cursor.place is here else ():  # autograd has a thread for each device
+                if (result := shortcuts.take(shortcut, pending, scope, args, kwargs, in_backward)) is not None:
+                    return result
+        return None
 
     def _handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         operator = known.get(id(func)) or operator_of(func)
@@ -242,13 +244,11 @@ class Recorder(Recording):
             is_fed = any(map(is_split, marks))
             start = None if is_fed else splitting.start_at(self, operator, arguments, in_backward)
             if is_fed and (result := self.defer(operator, arguments)) is not NotImplemented:
-                if (
-                    (place := self.pending.cursor.place) is before.next
-                    and place.is_usual
-                    and not is_first
-                    and self._is_routine(operator, arguments, expand, marks)
-                ):
-                    place.shortcut = shortcuts.make(place, self.scope, operator, args, kwargs, summed)
+                is_due = shortcuts.is_due(before, cursor := self.pending.cursor) and not is_first
+                if is_due and self._is_routine(operator, arguments, expand, marks):
+                    cursor.place.shortcut = shortcuts.make(cursor.place, self.scope, operator, args, kwargs, summed)
+                    if in_backward or operator.name not in batches.LAYERS or self.batch() is None:
+                        shortcuts.offer(before, cursor, in_backward)
                 return result
             if marks or start or operator.communicates:
                 return self.call(operator, arguments, start)

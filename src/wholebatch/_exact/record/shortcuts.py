@@ -3,18 +3,21 @@
 The recorder's questions about an operator have the same answers whenever its arguments are alike, unless they read the
 step's memory or the call stack. So where none did, the cursor's place is given a shortcut: a check of the arguments,
 and the `Call` that they led to. The check changes nothing, so after a miss the recorder simply asks its questions.
+
+A step with new sizes has no such places. But its layers are alike, so it tries the shortcuts that have followed the same
+call in its earlier layers.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from wholebatch._exact.record import deferral, starts
-from wholebatch._exact.record.cursor import Known, Place, Source, guard_for
+from wholebatch._exact.record.cursor import Cursor, Known, Place, Source, guard_for
 from wholebatch._exact.record.lazy import MARK, Buffer
 from wholebatch._exact.record.pending import Pending
 from wholebatch._exact.record.scope import Scope
@@ -24,6 +27,7 @@ from wholebatch._torch import flags
 from wholebatch._torch.storage import storage_of
 
 _JOIN = "cat", "stack"  # their first argument is a list of tensors
+_MOST_TRIED = 4  # for one operator, as for the products that follow a cast in one layer
 
 
 class Shortcut(NamedTuple):
@@ -51,6 +55,28 @@ def _items(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     if operator.name in _JOIN:
         args = *args[0], *args[1:]
     return (*args, *kwargs.values()) if kwargs else args
+
+
+def is_due(before: Place, cursor: Cursor) -> bool:
+    """Whether one call has led on from that place, and has come before: here in another step, or elsewhere in this."""
+    place, calls = cursor.place, cursor.repeated.calls
+    has_come = place.is_usual or place.known.call in calls
+    calls.add(place.known.call)
+    return has_come and place is before.next
+
+
+def offer(before: Place, cursor: Cursor, backward: bool) -> None:
+    """The shortcut that has just been made, for wherever else the same call comes before it."""
+    if (shortcut := cursor.place.shortcut) is not None:
+        found = cursor.repeated.shortcuts.setdefault((before.known.call, id(shortcut.operator.target), backward), [])
+        found[:] = shortcut, *found[: _MOST_TRIED - 1]
+
+
+def after(place: Place, cursor: Cursor, func: Any, backward: bool) -> Sequence[Shortcut]:
+    """Those to try for that operator."""
+    if place.next is not None and (shortcut := place.next.shortcut) is not None and shortcut.operator.target is func:
+        return (shortcut,)
+    return cursor.repeated.shortcuts.get((place.known.call, id(func), backward), ())
 
 
 def make(
@@ -104,7 +130,7 @@ def take(shortcut: Shortcut, pending: Pending, scope: Scope, args: Any, kwargs: 
             made_from_constants = made_from_constants and value.made_from_constants
         else:
             return None
-    pending.cursor.step()
+    pending.cursor.step(known, sources).shortcut = shortcut
     if not backward:
         scope.trace.note_operator(operator, traced, values)
         if summed is not None:
