@@ -121,6 +121,19 @@ def test_a_language_model_beats_accumulation_in_its_memory(family):
     assert not [name for name in ours["kernel_ms"] if any(word in name for word in ("softmax", "nll", "norm", "pow"))]
 
 
+def test_a_new_length_is_played_through_the_allocator_once(monkeypatch):
+    layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, 0.0, batch_first=True)
+    model, played, reserve = torch.nn.TransformerEncoder(layer, 4).cuda(), [], Reservation._reserve
+    monkeypatch.setattr(Reservation, "_reserve", lambda *args: played.append(args[1]) or reserve(*args))
+    for length in range(1000, 1004):
+        played.clear()
+        with wb.exact(model, memory=3 * GIB), torch.autocast("cuda", torch.bfloat16):
+            y = model(torch.empty(256, length, 256, device="cuda")).mean(1)
+            (y @ y.T).sum().backward()
+        model.zero_grad()
+    assert len(played) == len(set(played)) > 0
+
+
 def test_a_step_that_is_one_sweep_begins_before_backward_is_recorded():
     model = torch.nn.Sequential(*(x for _ in range(40) for x in (torch.nn.Linear(256, 256), torch.nn.GELU()))).cuda()
     x, early = torch.empty(64, 512, 256, device="cuda"), []

@@ -287,17 +287,18 @@ def within(mode: Mode, run: Callable[[], Any]) -> Any:
         _C._pop_torch_dispatch_stack(None)
 
 
-# Operators whose Python bindings take half as long, with the number of arguments that those take by position.
-_BINDINGS: dict[int, tuple[Callable[..., Any], int]] = {
-    id(getattr(torch.ops.aten, name).default): (getattr(torch, name), count)
+# Operators whose Python bindings take half as long, with the arguments that those take by position.
+_BINDINGS: dict[int, tuple[Callable[..., Any], tuple[str, ...]]] = {
+    id(operator): (getattr(torch, name), schema_of(operator).arguments[:count])
     for name, count in {"convolution": 9, "mm": 2, "bmm": 2, "addmm": 3}.items()
+    for operator in [getattr(torch.ops.aten, name).default]
 }
 
 
 def by_position(function: Callable[..., Any], names: tuple[str, ...]) -> Callable[..., Any] | None:
     """The quickest way to call `function` with the arguments of those names, in order. None if it needs the names."""
-    if (binding := _BINDINGS.get(id(function))) is not None and names == schema_of(function).arguments[: len(names)]:
-        return binding[0] if len(names) == binding[1] else None
+    if (binding := _BINDINGS.get(id(function))) is not None and names == binding[1]:
+        return binding[0]
     operator: Any = function
     if is_operator(function):
         positional = [argument.name for argument in operator._schema.arguments if not argument.kwarg_only]

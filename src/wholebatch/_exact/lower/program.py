@@ -187,3 +187,8 @@ class Program:
     def calls_cudnn(self) -> bool:
         """Or may, and so may take a workspace of any size."""
         return any(node.call and node.cost.flops and "mm" not in node.call.name for node in self.graph.nodes)
+
+    @functools.cached_property
+    def convolves(self) -> bool:
+        """Trying a convolution makes cuDNN choose a kernel for that shape, which is slow, and lasts."""
+        return any(node.call and "convolution" in node.call.name for node in self.graph.nodes)

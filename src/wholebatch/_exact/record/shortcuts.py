@@ -4,8 +4,8 @@ The recorder's questions about an operator have the same answers whenever its ar
 step's memory or the call stack. So where none did, the cursor's place is given a shortcut: a check of the arguments,
 and the `Call` that they led to. The check changes nothing, so after a miss the recorder simply asks its questions.
 
-A step with new sizes has no such places. But its layers are alike, so it tries the shortcuts that have followed the same
-call in its earlier layers.
+A step with new sizes has no such places. But its layers are alike, so it tries the shortcuts that have followed the
+same call in its earlier layers.
 """
 
 from __future__ import annotations

@@ -45,6 +45,7 @@ _CAP_SLACK = 128  # the cap is higher by the budget over this, for small tensors
 # Of the budget, left unreserved each time that small tensors have outgrown their room, and the most in all.
 _MORE_FOR_SMALL, _MOST_FOR_SMALL = 1 / 24, 1 / 8
 _ROOMY = 2 * 2**30  # bytes. In a larger budget, the small tensors of any other shapes are within 2%
+_RESERVED = 1 / 16  # of the budget. With no more left, an earlier step's segment is there for trials to use
 _STEPS = 64  # in each of which a segment that is too small grows by its size over this
 _MOST_STATES = 32  # of the allocator, in which each program is known to fit
 
@@ -91,6 +92,7 @@ class Reservation:
         self._has_cached = self._has_crept = False  # the latest step took a segment; it grew without taking one
         self._untried: Callable[[], Program | None] = lambda: None  # it has just been played through, and is to run
         self._untried_from: Hashable = None  # the allocator's state then
+        self._played: weakref.WeakSet[Program] = weakref.WeakSet()
         self._overran: weakref.WeakSet[Program] = weakref.WeakSet()
         self._good: weakref.WeakKeyDictionary[Program, Recent[bool]] = weakref.WeakKeyDictionary()
         self._asked: weakref.WeakKeyDictionary[Program, Asked] = weakref.WeakKeyDictionary()
@@ -207,6 +209,9 @@ class Reservation:
         limit = self._limit = asked.limit
         if self._states(program).get(self._state(limit)):
             return True
+        if program not in self._played and limit - self.lost() <= _RESERVED * limit and not program.convolves:
+            self.measure(program, limit)  # or it would be played through twice, first with guesses
+        self._played.add(program)
         while fits := self._reserve(program, device, asked, stored):
             if not self.measure(program, limit):
                 self._untried, self._untried_from = weakref.ref(program), self._state(limit)
