@@ -11,7 +11,7 @@ from support.emulator import streams
 from support.networks import Residual, images
 from support.oracle import step
 from wholebatch._exact.run.ledger import ledger_of
-from wholebatch._exact.run.spill import host, lanes
+from wholebatch._exact.run.offload import host, lanes
 
 pytestmark = [pytest.mark.cuda, pytest.mark.emulated]
 

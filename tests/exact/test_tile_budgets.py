@@ -14,7 +14,7 @@ from exact.test_one_sample import CPU, fits, held, randn
 from exact.test_tiles import Lambda
 from support.memory import metered
 from support.oracle import snapshot, unchanged
-from wholebatch._exact.run import spill
+from wholebatch._exact.run import offload
 
 CUDA = torch.device("cuda")
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -138,7 +138,7 @@ def test_a_disk_that_is_too_small_is_refused_before_any_work(tmp_path):
     model, x, loss = resnet()
     before = snapshot(model.double())
     with (
-        mock.patch.object(spill, "free_in", return_value=1000),
+        mock.patch.object(offload, "free_in", return_value=1000),
         mock.patch("wholebatch._exact.run.runner.Runner._sweep", side_effect=AssertionError),
         pytest.raises(wb.WholebatchError, match=r"needs [\d.]+ MiB in .* and 1000 B is free"),
         wb.exact(model, memory=1 / 18, spill=tmp_path),
@@ -155,7 +155,7 @@ def test_the_input_may_stay_on_the_host_and_a_full_host_means_more_recomputation
     stock, x, _ = signal()
     model = wb.Exact(copy.deepcopy(stock.double()).cuda(), memory=x.nbytes * 8)
     stock(x).square().mean().backward()
-    with mock.patch.object(spill, "free_on_host", return_value=1000 if is_full else 2**40), metered(CUDA) as meter:
+    with mock.patch.object(offload, "free_on_host", return_value=1000 if is_full else 2**40), metered(CUDA) as meter:
         model(x).square().mean().backward()
     assert meter.peak <= x.nbytes * 8.2
     assert is_full == (wb.explain(model).spilled_bytes == 0)
@@ -168,7 +168,7 @@ def test_a_host_that_cannot_hold_what_must_wait_is_refused():
     model = wb.Exact(signal()[0].cuda(), microbatch=1)
     before = snapshot(model)
     with (
-        mock.patch.object(spill, "free_on_host", return_value=1000),
+        mock.patch.object(offload, "free_on_host", return_value=1000),
         pytest.raises(wb.WholebatchError, match=r"needs [\d.]+ KiB in host memory"),
     ):
         model(torch.randn(4, 1, 999))

@@ -37,7 +37,7 @@ def squeezed(seed, steady=False):
         mock.patch.multiple(ahead, DEVICES={"cpu", "cuda"}, FEWEST=0, _AT_ONCE=(1 + seed % 5, 8)),
         mock.patch.object(room, "usable", usable),
         mock.patch.object(allowance.Allowance, "holds", return_value=False),
-        mock.patch.object(budgeted, "_SPILL_BEYOND", 1.0),
-        mock.patch.dict(timeline._SPILL, disk=1e10, host=1e12),
+        mock.patch.object(budgeted, "_OFFLOAD_BEYOND", 1.0),
+        mock.patch.dict(timeline._BUS, disk=1e10, host=1e12),
     ):
         yield

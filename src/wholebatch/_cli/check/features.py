@@ -16,7 +16,7 @@ import wholebatch as wb
 from wholebatch._cli.check.results import Forward, Result, attempted, compared, full_precision, oracle, outcome, skipped
 from wholebatch._cli.networks import Sequences, Tokens, randomised, resnet
 from wholebatch._cli.text import first_line
-from wholebatch._exact.run.spill.lanes import lanes_of
+from wholebatch._exact.run.offload.lanes import lanes_of
 from wholebatch._kernels import backends
 from wholebatch._kernels.channels import widest
 from wholebatch._torch.internals import multiply_in_place

@@ -27,7 +27,7 @@ from wholebatch._exact.lower import program as ir
 from wholebatch._torch import flags, storage
 
 # What the function is given. Its other names are those of `run.helpers`.
-ARGUMENTS = "region, known, bindings, wholes, stored, kernels, sums, stores, transfers, spills, leaving, joined"
+ARGUMENTS = "region, known, bindings, wholes, stored, kernels, sums, stores, transfers, offloads, leaving, joined"
 _BETWEEN_WAITS = 4  # lines
 _GIVE_ROWS = "mm", "addmm", "bmm"  # these always return a contiguous tensor, of the shape and dtype that was foreseen
 
@@ -102,8 +102,8 @@ class _Writer:
     def _keep(self, slot: int, name: str) -> None:
         if slot in self._sweep.stores:
             self.add(f"stores[{slot}].append({name})")
-        if slot in self._sweep.spills:
-            self.add(f"if transfers.send(spills[{slot}], {name}): leaving.add({slot})")
+        if slot in self._sweep.offloads:
+            self.add(f"if transfers.send(offloads[{slot}], {name}): leaving.add({slot})")
 
     def _viewed(self, name: str, slot: int, view: View | None) -> str:
         if view is None:
@@ -171,7 +171,7 @@ class _Writer:
         for place, source, _, copies in run.overwrites:
             slot: Any = source.slot
             memory = self._name(slot) if isinstance(source, ir.Part) else f"wholes[{slot}]"
-            if copies or slot in self._sweep.spills:
+            if copies or slot in self._sweep.offloads:
                 memory = f"{memory}.clone()" + ("" if copies else f" if {slot} in leaving else {memory}")
             self.add(f"written{place} = {memory}")
             given[place] = self._viewed(f"written{place}", slot, source.view)
@@ -229,7 +229,7 @@ class _Writer:
         slot, source, layout, takes = join
         name, whole = self._name(source), self._constant(layout)
         copy = f"join(joined, {slot}, {whole}, {self._region}, {name})"
-        if takes and slot in self._sweep.spills:
+        if takes and slot in self._sweep.offloads:
             self.add(f"if {slot} in leaving: {copy}")
             self.add(f"else: joined[{slot}] = {name}")
         else:

@@ -5,7 +5,7 @@ the same order. Every view, however it was made, is only a shape, strides and an
 serves them all: `x.transpose(0, 1)` has the stride 20 on axis 1, so its samples are there, and its micro-batch is the
 same view with 2 in place of 6. Writing through a view is writing to the micro-batch's 40 numbers.
 
-A value that cannot be cut may still be taken as a batch of 1, so that it is kept, recomputed or spilled like any other.
+A value that cannot be cut may still be taken as a batch of 1, to be kept, recomputed or offloaded like any other.
 """
 
 from __future__ import annotations

@@ -46,7 +46,7 @@ class Slot(NamedTuple):
     split: bool
     outlives: bool  # something that is not in the graph may yet ask for it
     held: tuple[int, int] | None = None  # if it is on the device: the samples in each micro-batch, and in all
-    spilled: bool = False
+    offloaded: bool = False
     gradient: bool = False  # a parameter's
     interleaved: bool = False  # a range of its samples is not a range of its memory
     layout: Layout | None = None
@@ -71,7 +71,7 @@ class Graph:
 
     @functools.cached_property
     def has_stored(self) -> bool:
-        return any(slot.held or slot.spilled for slot in self.slots)
+        return any(slot.held or slot.offloaded for slot in self.slots)
 
     @functools.cached_property
     def is_tiled(self) -> bool:

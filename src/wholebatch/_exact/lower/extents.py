@@ -53,7 +53,7 @@ def extents_of(graph: Graph, sweep: Sweep) -> list[Extents]:
     found = []
     for start in range(0, sweep.batch, sweep.microbatch):
         tile = Region(sweep.batch, start, min(start + sweep.microbatch, sweep.batch))
-        cores = {slot: tile.among(rows[slot]) for slot in sweep.stores | sweep.spills if slot in rows}
+        cores = {slot: tile.among(rows[slot]) for slot in sweep.stores | sweep.offloads if slot in rows}
         values, extents = {slot: core for slot, core in cores.items() if core.start < core.stop}, {}
         for index in reversed(sweep.nodes):
             node = nodes[index]

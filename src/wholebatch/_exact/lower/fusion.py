@@ -94,7 +94,7 @@ class Fuser:
 
     def _group(self, indices: Sequence[int], sweep: Sweep) -> Group | None:
         needed = (
-            {x for i in sweep.nodes if i not in indices for x in self._nodes[i].inputs} | sweep.stores | sweep.spills
+            {x for i in sweep.nodes if i not in indices for x in self._nodes[i].inputs} | sweep.stores | sweep.offloads
         )
         draft, forms = _Draft(), [self._pointwise(index) for index in indices]
         if not all(draft.add(index, self._nodes[index], form) for index, form in zip(indices, forms, strict=True)):

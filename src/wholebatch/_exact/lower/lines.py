@@ -102,7 +102,7 @@ class Lines:
         sweep, lines = self._sweep, []
         members = [[self._nodes[i] for i in self._members(item)] for item in items]
         last = {x: at for at, nodes in enumerate(members) for node in nodes for x in node.inputs + node.outputs}
-        kept, self._views, self._own = sweep.stores | sweep.spills, {}, set()
+        kept, self._views, self._own = sweep.stores | sweep.offloads, {}, set()
         for at, (item, nodes) in enumerate(zip(items, members, strict=True)):
             made = [x for node in nodes for x in node.outputs if self._is_held(x) and node.role != JOIN]
             for node in nodes if sweep.batch else ():

@@ -65,7 +65,7 @@ class Overwrite(NamedTuple):
 class Load(NamedTuple):
     slot: int
     view: View | None
-    fetches: bool  # from the spill
+    fetches: bool  # from where it was offloaded to
     last: bool
     region: Region | None = None  # of a tile, with its halo
     spent: int = 0  # the first of its rows that a later tile will load
@@ -78,7 +78,7 @@ class At(NamedTuple):
 
 
 class Crop(NamedTuple):
-    """Takes some of the rows that a tile holds: into a slot of their own, or with None to be stored or spilled."""
+    """Takes some of the rows that a tile holds: into a slot of their own, or with None to be stored or offloaded."""
 
     slot: int
     into: int | None
@@ -160,7 +160,7 @@ Instruction = Load | Run | Draw | Fused | Rows | Join | At | Crop
 
 class Line(NamedTuple):
     instruction: Instruction
-    keeps: tuple[int, ...]  # what is then stored or spilled
+    keeps: tuple[int, ...]  # what is then stored or offloaded
     frees: tuple[int, ...]
     last_node: int = -1  # that it needs the binding of
 

@@ -109,7 +109,7 @@ class TileLines(Lines):
 
     def _kept(self, instruction: ir.Instruction, slots: list[int], extents: Extents) -> list[ir.Line]:
         """That line, and those that store the tile's own rows of what it has made."""
-        held = {x: extents.values[x] for x in slots if x in self._sweep.stores or x in self._sweep.spills}
+        held = {x: extents.values[x] for x in slots if x in self._sweep.stores or x in self._sweep.offloads}
         cores = {x: core for x, rows in held.items() if (core := extents.tile.among(rows.batch)).start < core.stop}
         trimmed = [ir.Crop(x, None, self._layouts[x], held[x], core) for x, core in cores.items() if core != held[x]]
         keeps = tuple(x for x, core in cores.items() if core == held[x])

@@ -20,8 +20,8 @@ _POOL_MARGIN = 0.6
 _COMPILED, _MOST_MARGIN = 8 * 2**20, 0.1
 # Of what is free, under "auto". At its defaults, glibc keeps freed blocks of up to 32 MiB.
 _UNTOUCHED = {True: 0.25, False: 0.1}
-# On the least budget that an error names, since backward may have only been forecast. With a spill, as an accelerator
-# always has, the least is one sweep's working set, which the forecast guesses less well.
+# On the least budget that an error names, since backward may have only been forecast. With offloading, as on any
+# accelerator, the least is one sweep's working set, which the forecast guesses less well.
 _HEADROOM = {True: 1.08, False: 1.2}
 _KNOWN = 1.03  # the same once all the step has been recorded and, on a GPU, played through the allocator
 _CACHED = 1.2  # what CUDA's allocator reserves for an unsplit step, over what that holds. ResNet-50's is 1.15
@@ -35,7 +35,7 @@ class OverBudget(WholebatchError):
     """Only so that the step can be undone on the way out."""
 
 
-class NoRoomToSpill(OverBudget):
+class NoRoomToOffload(OverBudget):
     def __init__(self, nbytes: int, place: str, free: int) -> None:
         super().__init__(
             f"this step needs {size_text(nbytes, up=True)} in {place} for the activations that wait off the device, "
@@ -161,7 +161,7 @@ class Allowance:
         return bool(self.budget and self.budget.share and (not trains or least <= self.customary))
 
     def refusal(
-        self, least: int, cause: str, unsplit: int, *, partial: bool, forecast: bool, spills: bool
+        self, least: int, cause: str, unsplit: int, *, partial: bool, forecast: bool, offloads: bool
     ) -> OverBudget:
         budget, limit = self.budget or Budget(), size_text(self.limit(unsplit))
         size, share = size_text(least, up=True), math.ceil(1000 * least / max(unsplit, 1)) / 1000
@@ -174,6 +174,6 @@ class Allowance:
             remedies = [f'Pass memory="{size.replace(" ", "")}"', *[f"memory={min(share, 1.0)}"] * (budget.share > 0)]
         rest = " That is for the step up to here, where values are needed: the rest may need more." * partial
         rest = rest or " Backward has yet to come, so its part of that is a forecast." * forecast
-        spill = " A spill directory may lower it." * (not spills)
+        hint = "" if offloads else " A spill directory may lower it."
         need = f"The least that would do is {size}, which is set by {cause}.{rest}"
-        return OverBudget(f"{start}. {need} {', or '.join(remedies)}.{spill}")
+        return OverBudget(f"{start}. {need} {', or '.join(remedies)}.{hint}")

@@ -15,7 +15,7 @@ from wholebatch._exact.plan import overlap
 from wholebatch._exact.plan.cuts import cuts_of
 from wholebatch._exact.plan.eviction import Evictor, Schedule, Style
 from wholebatch._exact.plan.footprint import Cut
-from wholebatch._exact.plan.plans import Limits, Plan, Shortfall, most_spilled
+from wholebatch._exact.plan.plans import Limits, Plan, Shortfall, most_offloaded
 from wholebatch._exact.plan.recomputed import cheaper_to_recompute_in
 from wholebatch._exact.plan.stages import Draft
 from wholebatch._exact.plan.tied import tied_in
@@ -25,9 +25,9 @@ _VARIANTS = ({"patience": 0.5}, {"downstream": 0.25}, {"far": True})
 _HALOS = 0, 2, math.inf
 _USUAL = 3  # halvings, from which to look for the best number
 _LARGE = 3000  # nodes and edges, about twice ResNet-50's step. A larger graph is searched less finely
-# Times the unsplit step's arithmetic and traffic. Other GPUs and the data loader share the bus, so a spill is tried
+# Times the unsplit step's arithmetic and traffic. Other GPUs and the data loader share the bus, so offloading is tried
 # only where recomputing would cost more than this.
-_SPILL_BEYOND = 2.5
+_OFFLOAD_BEYOND = 2.5
 _MOST_EFFORT = 2_000_000  # about two seconds of it. After that, a plan that fits is not improved on
 _ALIKE = 1.3  # times the bytes
 _IN_FLIGHT = 1 / 8  # of the room, left for copies that run beside the computation
@@ -57,18 +57,18 @@ def plan(graph: Graph, real: int, limits: Limits, way: Way | None = None) -> Pla
     ample = _ample(timeline, 0)
     if max(ample.peaks(), default=0) <= limits.room:
         return ample.plan(limits.room)
-    best, timelines = _search(timeline, limits.room, spills=False), [timeline]
+    best, timelines = _search(timeline, limits.room, offloads=False), [timeline]
     is_one = graph.is_tiled or any(node.batch == 1 for node in graph.nodes)
     is_poor = best is None or (timeline.coarse and best.work > 1.01 * sum(timeline.seconds))
     if (is_poor or is_one) and timeline.has_long_sweeps:
         timelines.append(Timeline(graph, real, limits, cuts_of(graph, timeline.stages.cheaper_to_recompute)))
-        found = [_search(timelines[-1], limits.room, spills=False), best]
+        found = [_search(timelines[-1], limits.room, offloads=False), best]
         best = min(filter(None, found), key=lambda candidate: candidate.seconds, default=None)
-    if limits.spill and (
-        best is None or (best.seconds if graph.is_tiled else best.work) > _SPILL_BEYOND * sum(timeline.seconds)
+    if limits.offload_to and (
+        best is None or (best.seconds if graph.is_tiled else best.work) > _OFFLOAD_BEYOND * sum(timeline.seconds)
     ):
-        spilling = timelines[-1] if best is None else best.timeline
-        best = _spilling(spilling, best, _IN_FLIGHT) or _spilling(spilling, None, 0)
+        offloading = timelines[-1] if best is None else best.timeline
+        best = _offloading(offloading, best, _IN_FLIGHT) or _offloading(offloading, None, 0)
     if best is None:
         least, best = min(map(_floor, timelines), key=lambda found: found[0])
         if least > limits.room:
@@ -77,11 +77,11 @@ def plan(graph: Graph, real: int, limits: Limits, way: Way | None = None) -> Pla
     return best.plan(limits.room)
 
 
-def _spilling(timeline: Timeline, best: _Candidate | None, free: float) -> _Candidate | None:
+def _offloading(timeline: Timeline, best: _Candidate | None, free: float) -> _Candidate | None:
     room = timeline.limits.room
     if not timeline.is_tiled:
-        return _search(timeline, room, spills=True, best=best, free=free)
-    found = [best, *(_search(timeline, room, spills=True, free=free, halos=halos) for halos in _HALOS)]
+        return _search(timeline, room, offloads=True, best=best, free=free)
+    found = [best, *(_search(timeline, room, offloads=True, free=free, halos=halos) for halos in _HALOS)]
     return min(filter(None, found), key=lambda candidate: candidate.seconds, default=None)
 
 
@@ -94,14 +94,14 @@ def _search(
     timeline: Timeline,
     room: int,
     *,
-    spills: bool,
+    offloads: bool,
     best: _Candidate | None = None,
     free: float = 0,
     halos: float = math.inf,
 ) -> _Candidate | None:
     def attempt(style: Style) -> bool:
         nonlocal best
-        if best is not None and best.style.spills == spills and timeline.effort > _MOST_EFFORT:
+        if best is not None and best.style.offloads == offloads and timeline.effort > _MOST_EFFORT:
             return False
         found = _fitted(timeline, room * (1 - free), style, best.seconds if best else math.inf)
         found = found and found.widened(room)
@@ -114,11 +114,11 @@ def _search(
     usual = min(_USUAL, deepest)
     # A tile of one row is nearly all halo, so some between are tried first.
     further = *(range(usual + 2, deepest, 2) if timeline.is_tiled else ()), deepest
-    if not attempt(first := Style(usual, spills, halos=halos)) and best is None:
+    if not attempt(first := Style(usual, offloads, halos=halos)) and best is None:
         any(map(attempt, (*(first._replace(halvings=x) for x in further), first._replace(halvings=deepest, far=True))))
     if best is None:
         return None
-    style = best.style._replace(spills=spills)
+    style = best.style._replace(offloads=offloads)
     for direction in (1, -1):
         while 0 < style.halvings + direction <= deepest and attempt(
             style._replace(halvings=style.halvings + direction)
@@ -146,8 +146,8 @@ def _ample(timeline: Timeline, halvings: int) -> _Candidate:
 
 def _floor(timeline: Timeline) -> tuple[int, _Candidate]:
     """The least room, roughly. It does not depend on the room that was asked for, so asking for it succeeds."""
-    style = Style(_deepest(timeline), spills := timeline.limits.spill is not None, far=True)
-    style = style._replace(halos=0) if spills and timeline.is_tiled else style
+    style = Style(_deepest(timeline), offloads := timeline.limits.offload_to is not None, far=True)
+    style = style._replace(halos=0) if offloads and timeline.is_tiled else style
     best = _ample(timeline, style.halvings)
     high = max(best.peaks())
     # No sweep can take less than it does when all its inputs are at hand.
@@ -213,7 +213,7 @@ class _Candidate:
             for index in reversed(growing):
                 draft, was = drafts[index], drafts[index].microbatch
                 draft.microbatch = min(1 << was.bit_length(), draft.batch, most[index])
-                in_flight = overlap.microbatch_of([*draft.fetches, *draft.spills], draft, self._footprint.sizes)
+                in_flight = overlap.microbatch_of([*draft.fetches, *draft.offloads], draft, self._footprint.sizes)
                 if self._peak(index) + in_flight > room or any(self._peak(i) > room for i in self._readers[index]):
                     draft.microbatch = was
                 elif draft.microbatch < min(draft.batch, most[index]):
@@ -278,9 +278,11 @@ class _Candidate:
         held = [self._peak(index, spare=False) + in_flight[index] for index in range(len(drafts))]
         sweeps = [self.timeline.stages.finished(draft) for draft in drafts]
         sweeps = [x._replace(frees=x.frees | self._footprint.frees[i], peak=held[i]) for i, x in enumerate(sweeps)]
-        spills, frees, forgets = map(frozenset, (before.spills, before.frees, before.forgets))
+        offloads, frees, forgets = map(frozenset, (before.offloads, before.frees, before.forgets))
         needs = max(map(sum, zip(peaks, in_flight, strict=True)), default=0)
-        waits = most_spilled([before, *self._drafts], self._footprint.sizes)
-        is_searched = self.style.halvings and not self.style.spills
+        waits = most_offloaded([before, *self._drafts], self._footprint.sizes)
+        is_searched = self.style.halvings and not self.style.offloads
         way = Way(self.style, self.timeline.has_cuts) if is_searched else None
-        return Plan(self.timeline.graph, tuple(sweeps), max(held, default=0), spills, frees, forgets, needs, waits, way)
+        return Plan(
+            self.timeline.graph, tuple(sweeps), max(held, default=0), offloads, frees, forgets, needs, waits, way
+        )

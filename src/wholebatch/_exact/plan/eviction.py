@@ -30,11 +30,11 @@ class Style(NamedTuple):
     """One way of choosing. Several are tried."""
 
     halvings: int  # of the batch, for the micro-batch that every sweep leaves room for
-    spills: bool = False
+    offloads: bool = False
     patience: float = 1.0  # the power to which a value's wait counts
     downstream: float = 1.0  # the weight of what is evicted after it
     far: bool = False  # see `Timeline.with_sources`
-    halos: float = math.inf  # operators with a halo that may be recomputed in a row, before a spill is forced
+    halos: float = math.inf  # operators with a halo that may be recomputed in a row, before offloading is forced
 
 
 class Schedule(NamedTuple):
@@ -55,10 +55,10 @@ class Evictor:
         self.needs = timeline.with_sources(far=style.far)
         self.stored: dict[int, Cut] = {value: slot.held for value, slot in enumerate(timeline.slots) if slot.held}
         self.bytes = sum(self.sizes[value] for value in self.stored)
-        self.spilled = {value for value, slot in enumerate(timeline.slots) if slot.spilled}
+        self.offloaded = {value for value, slot in enumerate(timeline.slots) if slot.offloaded}
         self.before = Draft(Goal(0, 0, [], frozenset(), False), 0, 0, ())
         self.used_in = dict.fromkeys(self.stored, self.before)  # the last sweep to use each value on the device
-        self.fetched_in = dict.fromkeys(self.spilled, self.before)
+        self.fetched_in = dict.fromkeys(self.offloaded, self.before)
         self.ran = {index for index, node in enumerate(timeline.nodes) if node.repeated}
         self.last_need = [max(self.needs[value][-1:], default=-1) for value in range(len(timeline.slots))]
         self.ending: dict[int, list[int]] = {}
@@ -103,17 +103,17 @@ class Evictor:
         for value in self.timeline.waits:
             if value in self.stored:
                 self.used_in[value] = idle
-            if value in self.spilled:
+            if value in self.offloaded:
                 self.fetched_in[value] = idle
 
     def _retire(self, values: list[int] | tuple[()]) -> None:
         for value in values:
             if value in self.stored:
                 self._drop(value)
-            if value in self.spilled:
-                self.spilled.remove(value)
+            if value in self.offloaded:
+                self.offloaded.remove(value)
                 draft = self.fetched_in.pop(value)
-                draft.spills.remove(value) if value in draft.spills else draft.forgets.add(value)
+                draft.offloads.remove(value) if value in draft.offloads else draft.forgets.add(value)
 
     def _next_need(self, value: int, start: int) -> int | None:
         times = self.needs[value]
@@ -127,7 +127,7 @@ class Evictor:
             for value in stages.splits[waiting.pop()]:
                 if value in self.stored:
                     draft.loads.add(value)
-                elif value in self.spilled:
+                elif value in self.offloaded:
                     draft.fetches.add(value)
                 elif (index := stages.maker[value]) not in nodes:
                     nodes.add(index)
@@ -164,7 +164,7 @@ class Evictor:
         gauge = _Gauge(self, draft, cuts)
         evicted: list[tuple[int, Draft, bool]] = []
         # The sweep's own inputs go before the coarse values that they would be recomputed from.
-        spares = not self.style.spills and any(x in stages.maker for x in draft.loads - self.timeline.coarse)
+        spares = not self.style.offloads and any(x in stages.maker for x in draft.loads - self.timeline.coarse)
         spared = self.timeline.coarse.intersection(self.stored) - draft.stores if spares else set()
         while gauge.is_over() and self._looks > 0 and (found := self._cheapest(spared)) is not None:
             evicted.append((found[0], self.used_in[found[0]], found[1]))
@@ -173,8 +173,8 @@ class Evictor:
         for value in sorted(spared):
             heapq.heappush(self.queue, (0.0, value))
         if not gauge.is_over():
-            for value, user, spills in reversed(evicted[:-1][-8:]):  # a large one may have made room for small ones
-                if not spills:
+            for value, user, offloads in reversed(evicted[:-1][-8:]):  # a large one may have made room for small ones
+                if not offloads:
                     self._keep(value, user)
                     gauge.note(value)
                     if gauge.is_over():
@@ -184,11 +184,11 @@ class Evictor:
                         heapq.heappush(self.queue, (0.0, value))
             return True
         # Every value that could go has gone, and what the sweep itself reads is too much.
-        inputs = [value for value in draft.frees if value in stages.maker or self.style.spills]
+        inputs = [value for value in draft.frees if value in stages.maker or self.style.offloads]
         if not inputs or self._looks <= 0:
             return False
-        for value in draft.spills:
-            self.spilled.remove(value)
+        for value in draft.offloads:
+            self.offloaded.remove(value)
         for value in list(draft.frees):
             self._keep(value, draft)
         self.used_in.update(earlier)
@@ -212,10 +212,10 @@ class Evictor:
         self._cut_of[value] = self.stored.pop(value)
         self.bytes -= self.sizes[value]
 
-    def _evict(self, value: int, spills: bool) -> None:
-        if spills and value not in self.spilled:
-            self.spilled.add(value)
-            self.used_in[value].spills.add(value)
+    def _evict(self, value: int, offloads: bool) -> None:
+        if offloads and value not in self.offloaded:
+            self.offloaded.add(value)
+            self.used_in[value].offloads.add(value)
             self.fetched_in[value] = self.used_in[value]
             self.seconds += self.sizes[value] / self.timeline.bus
         self._drop(value)
@@ -225,38 +225,38 @@ class Evictor:
         queue = self.queue
         while queue:
             _, value = heapq.heappop(queue)
-            if value not in self.stored or value in spared or not (value in self.stages.maker or self.style.spills):
+            if value not in self.stored or value in spared or not (value in self.stages.maker or self.style.offloads):
                 continue
             need = self._next_need(value, self.now + 1) or len(self.stages.goals)
             worth = self.sizes[value] * (need - self.now) ** self.style.patience
             rival = queue[0][0] if queue else math.inf
-            price, spills = self._price(value, need, 2 * rival * worth)
+            price, offloads = self._price(value, need, 2 * rival * worth)
             if price / worth <= rival:
-                return value, spills
+                return value, offloads
             heapq.heappush(queue, (price / worth, value))
         return None
 
     def _price(self, value: int, need: int, enough: float) -> tuple[float, bool]:
-        """The seconds that evicting it would add, or at least `enough`; and whether it is better spilled."""
-        timeline, stages, stored, spilled = self.timeline, self.stages, self.stored, self.spilled
-        if value in spilled:
+        """The seconds that evicting it would add, or at least `enough`; and whether it is better offloaded."""
+        timeline, stages, stored, offloaded = self.timeline, self.stages, self.stored, self.offloaded
+        if value in offloaded:
             return self.sizes[value] / timeline.bus, False
-        spill = 2 * self.sizes[value] / timeline.bus if self.style.spills else math.inf
+        offload = 2 * self.sizes[value] / timeline.bus if self.style.offloads else math.inf
         if value not in stages.maker:
-            return spill, True
+            return offload, True
         if (capacity := timeline.limits.capacity) < math.inf and sum(
-            self.sizes[x] for x in (value, *spilled)
+            self.sizes[x] for x in (value, *offloaded)
         ) > capacity:
-            spill = math.inf
+            offload = math.inf
         if value in timeline.coarse:
-            return spill, spill < math.inf
-        enough, maker = min(enough, spill), stages.maker[value]
+            return offload, offload < math.inf
+        enough, maker = min(enough, offload), stages.maker[value]
         seen, waiting, price = {maker}, [maker], timeline.again[maker] + timeline.call
         while waiting and price <= enough:
             for source in stages.splits[waiting.pop()]:
                 index = stages.maker.get(source)
                 lasts = index is None or self.last_need[source] >= need
-                if lasts and source in spilled and source not in stored:
+                if lasts and source in offloaded and source not in stored:
                     price += self.sizes[source] / timeline.bus
                 elif not (lasts and source in stored) and index is not None and index not in seen:
                     seen.add(index)
@@ -270,16 +270,16 @@ class Evictor:
                     gone = [
                         result
                         for result in stages.nodes[index].outputs
-                        if timeline.reach[result] > self.now and result not in stored and result not in spilled
+                        if timeline.reach[result] > self.now and result not in stored and result not in offloaded
                     ]
                     price += self.style.downstream * timeline.again[index] if gone else 0
                     waiting += gone
                     chain += [index] * bool(gone)
         self._looks -= len(seen)
         timeline.effort += len(seen)
-        if spill < math.inf and self.style.halos < math.inf:  # each widens the tiles of all those before it
+        if offload < math.inf and self.style.halos < math.inf:  # each widens the tiles of all those before it
             price = math.inf if sum(bool(stages.nodes[index].halos) for index in chain) > self.style.halos else price
-        return min(price, spill), spill < price
+        return min(price, offload), offload < price
 
     def _has_run(self, index: int) -> bool:
         return index in self.ran or self.timeline.born.get(index, self.now + 1) <= self.now

@@ -112,7 +112,7 @@ class Footprint:
             unread -= arriving
             copied.update(made)
             live += sum(map(held, (*arriving, *made)))
-            # What is fetched, spilled or trimmed for the store is copied on its way. Spills are decided later.
+            # What is fetched, offloaded or trimmed for the store is copied on its way. Offloads are decided later.
             moving = max((held(x) for x in (*arriving, *made) if x in draft.fetches or x in made), default=0)
             taken, cost = node.overwrites, node.cost
             reused = taken in last_uses and not (

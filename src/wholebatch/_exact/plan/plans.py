@@ -14,9 +14,9 @@ class Limits(NamedTuple):
     room: int  # bytes on the device
     gradients: int  # bytes of parameter gradients, which may be held besides
     accelerator: bool
-    spill: str | None  # "host" or "disk"
+    offload_to: str | None  # "host" or "disk"
     fused: bool = False  # runs of pointwise operators will be one kernel
-    capacity: float = math.inf  # bytes that the spill can hold
+    capacity: float = math.inf  # bytes that can be offloaded
 
 
 class Sweep(NamedTuple):
@@ -28,10 +28,10 @@ class Sweep(NamedTuple):
     last_uses: tuple[tuple[int, ...], ...]  # for each node, the split values that this sweep needs no more after it
     sums: frozenset[int]  # values that are not split, made here
     stores: frozenset[int]  # split values that wait on the device for a later sweep
-    spills: frozenset[int]  # those that wait elsewhere
+    offloads: frozenset[int]  # those that wait elsewhere
     frees: frozenset[int]  # values that leave the device in this sweep
-    forgets: frozenset[int]  # spilled values that are read for the last time
-    fetches: tuple[int, ...] = ()  # all the spilled values that are read, in the order of their first use
+    forgets: frozenset[int]  # offloaded values that are read for the last time
+    fetches: tuple[int, ...] = ()  # all the offloaded values that are read, in the order of their first use
     ahead: int = 0  # bytes that may be fetched before they are needed
     behind: int = 0  # and that may still be on their way out
     tiled: bool = False  # its micro-batches are tiles, and each node takes its own rows for one
@@ -43,11 +43,11 @@ class Plan:
     graph: Graph
     sweeps: tuple[Sweep, ...]
     peak: int  # bytes on the device, beyond the parameter gradients
-    spills: frozenset[int] = frozenset()  # values to spill before the first sweep
+    offloads: frozenset[int] = frozenset()  # values to offload before the first sweep
     frees: frozenset[int] = frozenset()  # then, values to take off the device
     forgets: frozenset[int] = frozenset()
     needs: int = 0  # the room that it was made to fit in: `peak`, what is left spare, and what backward will take
-    waits: int = 0  # the most bytes that it adds to the spill, with what backward will
+    waits: int = 0  # the most bytes that it offloads, with what backward will
     way: Any = None  # see `budgeted.Way`
 
 
@@ -58,11 +58,11 @@ class Shortfall(NamedTuple):
     node: int  # which is running at that plan's peak
 
 
-def most_spilled(sweeps: Iterable[Any], sizes: Sequence[int]) -> int:
-    """The most bytes that those add to the spill, at any one time."""
+def most_offloaded(sweeps: Iterable[Any], sizes: Sequence[int]) -> int:
+    """The most bytes that those have offloaded, at any one time."""
     added = most = 0
     for sweep in sweeps:
-        grown, shrunk = (sum(map(sizes.__getitem__, values)) for values in (sweep.spills, sweep.forgets))
+        grown, shrunk = (sum(map(sizes.__getitem__, values)) for values in (sweep.offloads, sweep.forgets))
         # A sweep gives back what it reads a micro-batch or two after it has filled as much.
         early = min(2 * sweep.microbatch / sweep.batch, 1) if getattr(sweep, "batch", 0) else 1
         most = max(most, added + int(max(grown - shrunk * (1 - early), grown * early)))

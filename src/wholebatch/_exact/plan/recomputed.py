@@ -39,7 +39,7 @@ def cheaper_to_recompute_in(graph: Graph, tied: Collection[int], fuses: bool) ->
         for value in node.outputs:
             slot, behind = slots[value], {value}.union(*(steps.get(x, ()) for x in inputs))
             pays = 0 < sum(slots[source].nbytes for source in sources) <= slot.nbytes and len(behind) <= _LONGEST
-            is_free = slot.split and not (value in loaded or slot.outlives or slot.held or slot.spilled)
+            is_free = slot.split and not (value in loaded or slot.outlives or slot.held or slot.offloaded)
             if value in tied or (is_fused and pays and is_free):
                 found[value], steps[value] = sources, behind
     return found

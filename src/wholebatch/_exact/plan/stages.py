@@ -42,9 +42,9 @@ class Draft:
     nodes: Collection[int]
     last_uses: tuple[tuple[int, ...], ...] = ()
     loads: set[int] = field(default_factory=set)  # split values that are read from the device
-    fetches: set[int] = field(default_factory=set)  # those that are read from the spill
+    fetches: set[int] = field(default_factory=set)  # those that are fetched back
     stores: set[int] = field(default_factory=set)
-    spills: set[int] = field(default_factory=set)
+    offloads: set[int] = field(default_factory=set)
     frees: set[int] = field(default_factory=set)
     forgets: set[int] = field(default_factory=set)
     ahead: int = 0
@@ -54,7 +54,7 @@ class Draft:
     @property
     def meets_others(self) -> bool:
         """Whether it reads or leaves any micro-batches."""
-        return bool(self.loads or self.fetches or self.stores or self.spills)
+        return bool(self.loads or self.fetches or self.stores or self.offloads)
 
 
 class Stages:
@@ -143,11 +143,11 @@ class Stages:
         ]
 
     def finished(self, draft: Draft) -> Sweep:
-        stores, spills, frees, forgets = map(frozenset, (draft.stores, draft.spills, draft.frees, draft.forgets))
+        stores, offloads, frees, forgets = map(frozenset, (draft.stores, draft.offloads, draft.frees, draft.forgets))
         fetches = dict.fromkeys(x for index in draft.nodes for x in self.splits[index] if x in draft.fetches)
         order = draft.batch, draft.microbatch, tuple(draft.nodes), draft.last_uses, draft.goal.sums
         return Sweep(
-            *order, stores, spills, frees, forgets, tuple(fetches), draft.ahead, draft.behind, bool(draft.halos)
+            *order, stores, offloads, frees, forgets, tuple(fetches), draft.ahead, draft.behind, bool(draft.halos)
         )
 
     def arrange(self, draft: Draft) -> None:

@@ -1,4 +1,4 @@
-"""Plans for `microbatch` alone: the device holds one micro-batch, and whatever waits is spilled.
+"""Plans for `microbatch` alone: the device holds one micro-batch, and whatever waits is offloaded.
 
 In conv, BatchNorm, ReLU, the convolution's output is needed by two sweeps, and waits. Backward needs the ReLU's output
 too, but that follows cheaply from what waits, so it is recomputed.
@@ -10,7 +10,7 @@ from wholebatch._exact.graph.cache import kept_with_its_graph
 from wholebatch._exact.graph.nodes import Graph
 from wholebatch._exact.plan import overlap
 from wholebatch._exact.plan.footprint import Footprint
-from wholebatch._exact.plan.plans import Limits, Plan, most_spilled
+from wholebatch._exact.plan.plans import Limits, Plan, most_offloaded
 from wholebatch._exact.plan.stages import Draft, Goal, Stages
 
 _MOST_REPEATED = 12  # cheap operators worth running again to save storing a value: BatchNorm, Swish and dropout make 8
@@ -18,7 +18,7 @@ _MOST_REPEATED = 12  # cheap operators worth running again to save storing a val
 
 @kept_with_its_graph
 def plan(graph: Graph, limits: Limits) -> Plan:
-    """With nowhere to spill, as on a CPU with no directory, values wait on the device."""
+    """With nowhere to offload, as on a CPU with no directory, values wait on the device."""
     return _Planner(graph).plan(limits)
 
 
@@ -45,8 +45,8 @@ class _Planner:
             self.stages.arrange(draft)
             draft.frees = draft.loads - kept
             kept |= draft.loads
-            if limits.spill:
-                draft.spills, draft.stores = draft.stores, set()
+            if limits.offload_to:
+                draft.offloads, draft.stores = draft.stores, set()
                 draft.fetches = {value for value in draft.loads if not self.slots[value].held}
                 draft.forgets = draft.frees & draft.fetches
                 draft.loads -= draft.fetches
@@ -59,7 +59,7 @@ class _Planner:
             held += sum(footprint.sizes[v] for v in draft.stores) - sum(footprint.sizes[v] for v in draft.frees)
             draft.frees |= frees
         sweeps = (self.stages.finished(draft)._replace(peak=peak) for draft, peak in zip(drafts, peaks, strict=True))
-        return Plan(self.graph, tuple(sweeps), max(peaks, default=0), waits=most_spilled(drafts, footprint.sizes))
+        return Plan(self.graph, tuple(sweeps), max(peaks, default=0), waits=most_offloaded(drafts, footprint.sizes))
 
     def _draft(self, goal: Goal) -> Draft:
         nodes, waiting = set(goal.ends), list(goal.ends)

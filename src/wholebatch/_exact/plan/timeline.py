@@ -26,7 +26,7 @@ class Machine(NamedTuple):
 
 _CPU = Machine(1e11, 1e10, 4e-4, 24)  # two cores of a Xeon. A call also costs the efficiency of a larger one
 GPU = Machine(1e14, 9e11, 3e-5, 8)  # an RTX 4090 or an A100, by published throughputs
-_SPILL = {"host": 2e10, "disk": 1e9}  # bytes a second: PCIe 4, and an SSD
+_BUS = {"host": 2e10, "disk": 1e9}  # bytes a second: PCIe 4, and an SSD
 _FUSED = (
     0.5  # of a pointwise operator's traffic and launch that is left when it shares a kernel: usually two or three do
 )
@@ -62,7 +62,7 @@ class Timeline:
         # A step too small to keep the device busy is planned as a larger one of its shape would be.
         self.call = min(machine.call, sum(self.seconds) / max(len(self.nodes), 1) / machine.calls)
         self.call = machine.call if limits.fused and limits.accelerator else self.call
-        self.bus = _SPILL[limits.spill or "host"]
+        self.bus = _BUS[limits.offload_to or "host"]
         self.readers: list[list[int]] = [[] for _ in self.slots]
         for index, values in enumerate(stages.splits):
             for value in values:
@@ -89,7 +89,7 @@ class Timeline:
 
     def _keep_everything(self) -> None:
         stages, needs, born = self.stages, self.needs, self.born
-        present = {value for value, slot in enumerate(self.slots) if slot.held or slot.spilled}
+        present = {value for value, slot in enumerate(self.slots) if slot.held or slot.offloaded}
         for now, goal in enumerate(stages.goals):
             waiting = list(goal.ends)
             born.update(dict.fromkeys(waiting, now))

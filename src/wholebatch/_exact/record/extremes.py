@@ -101,14 +101,14 @@ def _turn(value: Value) -> int:
 
 
 def _compute_once(recorder: Recording, value: Value, scope: Scope) -> None:
-    """It stays split. With no maker it may be spilled, but never dropped."""
+    """It stays split. With no maker it may be offloaded, but never dropped."""
     pending, batch = recorder.pending, value.layout.batch
     whole = dispatch.under(None, pending.lazy_tensor, value, scope, False)
     earlier = pending.picked.pop(value, [])
     pending.read([whole], _WHY)
     for each in earlier:
         pending.unseen(each.restore, whole)
-    value.maker, value.stored, value.spilled = None, Microbatches(value.layout, (batch, batch)), None
+    value.maker, value.stored, value.offloaded = None, Microbatches(value.layout, (batch, batch)), None
     value.stored.append(whole)
     scope.ledger.count_as_stored(whole, value)
 

@@ -36,9 +36,9 @@ def needs_tiles(scope: Scope, x: Tensor, layer: nn.Module | None, dtype: torch.d
     options, samples = scope.options, len(x)
     if options.budget is None or scope.unsplit or not 2 < x.dim() < 6 or options.most < samples or not x.numel():
         return False
-    rows, spills = x.shape[row_axis(x.shape)], options.directory is not None or scope.ledger.device.type != "cpu"
-    # What waits between sweeps is the whole batch's, however it is cut. So for many samples, tiles need a spill.
-    if rows < 2 * FEWEST_ROWS or not (samples <= _FEW or (spills and rows >= _ROWS_A_SAMPLE * samples)):
+    rows, offloads = x.shape[row_axis(x.shape)], options.directory is not None or scope.ledger.device.type != "cpu"
+    # What waits between sweeps is the whole batch's, however it is cut. So for many samples, tiles need offloading.
+    if rows < 2 * FEWEST_ROWS or not (samples <= _FEW or (offloads and rows >= _ROWS_A_SAMPLE * samples)):
         return False
     modules = (module for _, module in scope.modules())
     scope.ledger.tiles_below = _most_for_a_sample(x, dtype, layer, modules, _ACTIVATIONS[samples > 1]), samples

@@ -65,7 +65,7 @@ def _add(
         ran.update(sweep.nodes)
         fates |= {value: KEPT for value in sweep.stores if value not in fates}
         fates |= {value: RECOMPUTED for again, node in nodes if again for value in node.outputs}
-        fates |= dict.fromkeys(sweep.spills, SPILLED)
+        fates |= dict.fromkeys(sweep.offloads, SPILLED)
     for value in (value for node in computation.program.graph.nodes if not node.backward for value in node.outputs):
         if value in owners and graph.slots[value].split:
             layers[owners[value]].update({fates[value]: graph.slots[value].nbytes} if value in fates else {})

@@ -163,7 +163,7 @@ class HeadStart:
             return None
         stored = {slot: value.stored.on_device() for slot, value in existing.items() if value.stored}
         if ledger.reservation.is_ready_for(guess.program, guess.asked, stored):
-            self._runner = Runner(guess.program, self.bindings, ledger.spill_to(self._options))
+            self._runner = Runner(guess.program, self.bindings, ledger.offloader_for(self._options))
             self._runner.share(existing)
         return self._runner
 
@@ -218,8 +218,8 @@ class HeadStart:
         existing = {slot: id(value) for slot, value in enumerate(work.values) if slot not in made}
 
         real = max(self._ledger.real_peak, self._most)
-        spills = program.plan.spills or any(x.spilled for x in program.graph.slots)
-        if spills or not all(x in self._values for x in existing.values()):
+        offloads = program.plan.offloads or any(x.offloaded for x in program.graph.slots)
+        if offloads or not all(x in self._values for x in existing.values()):
             return None
         launches = (*_launches(program, len(older) + len(turns)), Launch(len(nodes) + 1, 0, False))
         values = tuple((slot, self._values[value]) for slot, value in existing.items())
@@ -229,12 +229,12 @@ class HeadStart:
 
 
 def _launches(program: Program, known: int) -> list[Launch]:
-    """For the sweeps that need only the first `known` nodes, and neither the spill nor other ranks."""
+    """For the sweeps that need only the first `known` nodes, and neither offloading nor other ranks."""
     possible: list[Launch] = []
     needs = 0
     for done, code in enumerate(program.sweeps):
         sweep = code.sweep
-        if sweep.spills or sweep.fetches or any(program.graph.nodes[index].ordered for index in sweep.nodes):
+        if sweep.offloads or sweep.fetches or any(program.graph.nodes[index].ordered for index in sweep.nodes):
             break
         for line in next(iter(code.bodies.values())) if sweep.batch and not sweep.tiled else ():
             possible.append(Launch(needs := max(needs, line.last_node + 1), done, True))

@@ -1,7 +1,7 @@
 """Lists the tensors that a program makes and frees on one device, in order.
 
 It follows the lines that `emit` writes out, with a token in place of each tensor, so that Python's own reference counts
-say when each is freed. What is in flight to or from the spill is decided by the real `Transfers`.
+say when each is freed. What is in flight to or from the device is decided by the real `Transfers`.
 """
 
 from __future__ import annotations
@@ -31,8 +31,8 @@ class _Token:
         """It may stand for the copy into it, too."""
 
 
-class _Spilled:
-    """As `Microbatches` in a spill is to `Transfers`, and as its copies are."""
+class _Offloaded:
+    """As offloaded `Microbatches` are to `Transfers`, and as their copies are."""
 
     def __init__(self, layout: Layout, new: Callable[[float, torch.device], _Token], by_rows: bool, sent: int) -> None:
         self._layout, self._new, self._repacks = layout, new, by_rows and layout.outer > 1
@@ -43,7 +43,7 @@ class _Spilled:
 
     unpacked = packed
 
-    def send(self, token: _Token) -> _Spilled:
+    def send(self, token: _Token) -> _Offloaded:
         self._edges.append(self._edges[-1] + token.nbytes)
         return self
 
@@ -107,26 +107,28 @@ class _Rehearsal:
                 for i, start in enumerate(range(0, slot.held[1], slot.held[0]))
             ]
             for number, slot in enumerate(program.graph.slots)
-            if slot.held and number not in program.plan.spills
+            if slot.held and number not in program.plan.offloads
         }
         self._is_tiled = program.graph.is_tiled
-        waiting = [number for number, slot in enumerate(program.graph.slots) if slot.spilled]
-        self._spilled: Any = {x: self._spill(x, self._layouts[x].nbytes) for x in (*waiting, *program.plan.spills)}
-        self._transfers: Any = Transfers(program, self._spilled)
+        waiting = [number for number, slot in enumerate(program.graph.slots) if slot.offloaded]
+        self._offloaded: Any = {
+            x: self._off_device(x, self._layouts[x].nbytes) for x in (*waiting, *program.plan.offloads)
+        }
+        self._transfers: Any = Transfers(program, self._offloaded)
         self._writing: dict[int, Any] = {}
         self._leaving: set[int] = set()
         self._free(program.plan.frees)
         self._early = {number: self._new(program.layouts[number].nbytes) for number in program.gradients}
         for index, code in enumerate(program.sweeps):
-            self._writing = {number: self._spill(number, 0) for number in code.sweep.spills}
+            self._writing = {number: self._off_device(number, 0) for number in code.sweep.offloads}
             self._transfers.begin(index, self._writing)
             self._sweep(code)
-            self._spilled.update(self._writing)
+            self._offloaded.update(self._writing)
             self._free(code.sweep.frees)
         self.events = [(self._names[x], 0) if type(x) is weakref.ref else x for x in self._log]
 
-    def _spill(self, number: int, sent: int) -> _Spilled:
-        return _Spilled(self._layouts[number], self._new, self._is_tiled, sent)
+    def _off_device(self, number: int, sent: int) -> _Offloaded:
+        return _Offloaded(self._layouts[number], self._new, self._is_tiled, sent)
 
     def _token(self, name: Hashable, nbytes: float) -> _Token:
         token = _Token(nbytes)

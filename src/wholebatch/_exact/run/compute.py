@@ -72,7 +72,7 @@ def _compute(
             if moment.hears is not None:
                 moment.hears(work, program)
             runner = ledger.head_start and ledger.head_start.resume(work, program)
-            runner, ledger.head_start = runner or Runner(program, work.bindings, ledger.spill_to(options)), None
+            runner, ledger.head_start = runner or Runner(program, work.bindings, ledger.offloader_for(options)), None
             is_new = ledger.reservation.is_new(program) and overruns < _MOST_OVERRUNS
             is_safe = is_new and _can_be_repeated(work) and not any(node.ordered for node in program.graph.nodes)
             with ledger.reservation.enforced(program, planner.gaps.leave_more) if is_safe else nullcontext():
@@ -92,7 +92,7 @@ def _compute(
                 continue
             if ran_out is not None and isinstance(error, OverBudget):
                 vars(error).setdefault("__notes__", []).append(f"Larger plans had run out of memory: {ran_out}")
-            # Some values are half freed, and a traceback would hold the rest, with the spill file.
+            # Some values are half freed, and a traceback would hold the rest, with the offloaded values' file.
             for value in [*wanted, *made_by(due)] if work is None else work.values:
                 value.lose()
                 ledger.stored.pop(value, None)
@@ -118,12 +118,12 @@ def _run(runner: Runner, work: Work, options: Options, ledger: Ledger, joined: d
     finally:
         ledger.stored.update(dict.fromkeys(map(values.__getitem__, runner.slots.stored)))
         ledger.repeated_flops += runner.give(values, options.budget is not None)
-        ledger.spilled += runner.spilled
+        ledger.offloaded += runner.offloaded
         joined.update({values[number]: tensor for number, tensor in runner.joined.items()})
 
 
 def _can_be_repeated(work: Work) -> bool:
-    return all(x.maker is not None for x in work.values if x.stored or x.spilled)
+    return all(x.maker is not None for x in work.values if x.stored or x.offloaded)
 
 
 def _may_try_again(error: BaseException, runner: Runner, work: Work, options: Options) -> bool:
@@ -136,7 +136,7 @@ def _may_try_again(error: BaseException, runner: Runner, work: Work, options: Op
 def _after_running_out(due: list[Binding], work: Work, ledger: Ledger, joined: dict[Value, Tensor]) -> list[Binding]:
     """Drops what was stored, which may be half freed. Returns the calls that have yet to run."""
     for value in work.values:
-        value.spilled = None
+        value.offloaded = None
     ledger.evict(list(ledger.stored))
     for whole in joined.values():
         ledger.count(whole, False, unsplit=False)

@@ -25,9 +25,9 @@ from wholebatch._exact.graph.recent import Recent
 from wholebatch._exact.plan.allowance import Allowance
 from wholebatch._exact.plan.budget import Budget, Options
 from wholebatch._exact.run.fits import Fits
+from wholebatch._exact.run.offload import Offloader
+from wholebatch._exact.run.offload.host import Arena
 from wholebatch._exact.run.reservation import Reservation
-from wholebatch._exact.run.spill import Spill
-from wholebatch._exact.run.spill.host import Arena
 from wholebatch._exact.run.summary import Computation, Summary, Whole
 from wholebatch._exact.run.tally import Tally, Token
 from wholebatch._exact.run.values import Binding, Value
@@ -61,9 +61,9 @@ def ledger_of(model: nn.Module) -> Ledger:
 
 
 def empty_cache() -> None:
-    """Gives back to the system the pinned host memory that models keep to spill to, and any that PyTorch has cached.
+    """Gives back to the system the pinned host memory that models keep to offload to, and any that PyTorch has cached.
 
-    What a step still needs is kept. The next step that spills pins its memory again, which is slow.
+    What a step still needs is kept. The next step that offloads pins its memory again, which is slow.
 
     Examples:
         >>> wb.empty_cache()  # after training, say, and before a long evaluation
@@ -100,7 +100,7 @@ class Ledger:
         self.stored: weakref.WeakKeyDictionary[Value, None] = weakref.WeakKeyDictionary()
         self.lazy_tensors: list[weakref.ref[Any]] = []
         self.arenas: dict[torch.device, Arena] = {}
-        self._spills: dict[str | None, Spill] = {}
+        self._offloaders: dict[str | None, Offloader] = {}
         self.summary: Summary | None = None
         self.is_open = False  # operators are being counted
         self.device = torch.device("cpu")
@@ -111,7 +111,7 @@ class Ledger:
         self._step, self.gradients = Token(), gradients
         self.real, self.unsplit = Tally(gradients), Tally(gradients)
         self.peak = self.unsplit_peak = self.real_peak = self.largest = 0
-        self.flops = self.repeated_flops = self.spilled = 0
+        self.flops = self.repeated_flops = self.offloaded = 0
         self.copied = 0  # bytes of snapshots that could not share memory, and that backward will make again
         self.joined = 0  # the most bytes made whole at once for an operator, whose gradient will be whole too
         self.first_drawn = 0  # what `drawn` was after the first draw
@@ -207,8 +207,8 @@ class Ledger:
         if start is not None:
             start.drop()
 
-    def spill_to(self, options: Options) -> Spill:
-        return self._spills.setdefault(options.directory, Spill(options.directory, self.arenas))
+    def offloader_for(self, options: Options) -> Offloader:
+        return self._offloaders.setdefault(options.directory, Offloader(options.directory, self.arenas))
 
     def so_far(self) -> Summary:
         if (replay := self.replay()) is not None:
@@ -217,7 +217,14 @@ class Ledger:
         ratio = 1 + self.repeated_flops / self.flops if self.flops else 1.0
         whole.sort(key=lambda x: -x.bytes)
         return Summary(
-            self.peak, self.unsplit_peak, ratio, self.spilled, whole, self.flops, tuple(self.computations), self.trains
+            self.peak,
+            self.unsplit_peak,
+            ratio,
+            self.offloaded,
+            whole,
+            self.flops,
+            tuple(self.computations),
+            self.trains,
         )
 
     def _save(self, buffers: Iterable[Tensor]) -> None:
@@ -307,6 +314,6 @@ class Ledger:
 
     def evict(self, values: Iterable[Value]) -> None:
         for value in values:
-            if value.maker is not None or value.spilled is not None:
+            if value.maker is not None or value.offloaded is not None:
                 value.stored = None
                 self.stored.pop(value, None)

@@ -64,7 +64,7 @@ class Slots:
         self.bindings = bindings
         self.wholes: dict[int, Tensor] = {}
         self.stored: dict[int, Microbatches] = {}
-        self.spilled: dict[int, Microbatches] = {}
+        self.offloaded: dict[int, Microbatches] = {}
         self.flags: flags.Flags = ()  # the present ones
 
 
@@ -97,9 +97,9 @@ class Loop:
         known = _programs.setdefault(program, {})
         self._compiled = known.get(index) or known.setdefault(index, _compiled(program, code))
         self._slots, self._kernels = slots, _Kernels(code, slots)
-        self._leaving: set[int] = set()  # still being copied to the spill
+        self._leaving: set[int] = set()  # still being copied off the device
         self.stores: dict[int, Microbatches] = {}
-        self.spills: dict[int, Microbatches] = {}
+        self.offloads: dict[int, Microbatches] = {}
         self.joined: dict[int, Tensor] = {}
         self._begun: Running | None = None  # the first micro-batch, if it has started early
         self._sums = [
@@ -109,7 +109,7 @@ class Loop:
         ]
         # The code is not given the loop, which holds it while it waits: a cycle would keep its tensors.
         self._given = slots.bindings, slots.wholes, slots.stored, self._kernels, self._sums, self.stores
-        self._given += transfers, self.spills, self._leaving, self.joined  # type: ignore[assignment]
+        self._given += transfers, self.offloads, self._leaving, self.joined  # type: ignore[assignment]
 
     def begin(self, known: int) -> None:
         """Takes the first micro-batch as far as it can go with the first `known` nodes."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from wholebatch._exact.graph.layout import Layout, Region, flat
-from wholebatch._exact.run.spill import Copy, Spill, Waiting
+from wholebatch._exact.run.offload import Copy, Offloader, Waiting
 
 
 class _Staged(NamedTuple):
@@ -32,17 +32,17 @@ def _copy(source: Waiting, place: Tensor, length: int, first: int) -> Copy:
 
 
 class Microbatches:
-    """On the device, or with `spill` there.
+    """On the device, or with an `offloader` off it.
 
-    Tiles are spilled `by_rows`: with all the channels of a row together, so that any range of rows is one copy.
+    Tiles are offloaded `by_rows`: with all the channels of a row together, so that any range of rows is one copy.
     """
 
-    __slots__ = ("_edges", "_layout", "_outer", "_run", "_spill", "_waiting", "size")
+    __slots__ = ("_edges", "_layout", "_offloader", "_outer", "_run", "_waiting", "size")
 
     def __init__(
-        self, layout: Layout, size: tuple[int, int], spill: Spill | None = None, by_rows: bool = False
+        self, layout: Layout, size: tuple[int, int], offloader: Offloader | None = None, by_rows: bool = False
     ) -> None:
-        self._layout, self._spill, self._outer = layout, spill, 1 if by_rows else layout.outer
+        self._layout, self._offloader, self._outer = layout, offloader, 1 if by_rows else layout.outer
         self.size = size  # the samples in each micro-batch, and in all
         self._run = layout.nbytes // layout.view.dtype.itemsize // self._outer
         self._edges = [0]  # of the micro-batches, within a run
@@ -69,9 +69,9 @@ class Microbatches:
         )
 
     def send(self, microbatch: Tensor) -> Copy:
-        """Appends it to the spill."""
-        assert self._spill is not None
-        self.append(microbatch, waiting := self._spill.put(flat(microbatch)))
+        """Appends it, off the device."""
+        assert self._offloader is not None
+        self.append(microbatch, waiting := self._offloader.put(flat(microbatch)))
         return waiting
 
     def on_device(self) -> list[Tensor]:
@@ -112,7 +112,7 @@ class Microbatches:
         return (torch.cat(rows, 1) if len(rows) > 1 else rows[0]).contiguous().view(-1)
 
     def fetch(self, region: Region, spent: int) -> tuple[Tensor, list[Copy]]:
-        """The same from the spill, once those copies have ended."""
+        """The same from off the device, once those copies have ended."""
         parts, layout = self._parts(region, spent), self._layout
         widths = [after - first for _, _, first, after in parts]
         found = torch.empty(self._outer, sum(widths), dtype=layout.view.dtype, device=layout.device)

@@ -16,7 +16,7 @@ from wholebatch._exact.graph.nodes import Graph
 from wholebatch._exact.lower.program import Program
 from wholebatch._exact.lower.rows.graph import fused, fused_with
 from wholebatch._exact.plan import budgeted, streaming
-from wholebatch._exact.plan.allowance import NoRoomToSpill, OverBudget, in_the_drivers_pool
+from wholebatch._exact.plan.allowance import NoRoomToOffload, OverBudget, in_the_drivers_pool
 from wholebatch._exact.plan.budget import Options
 from wholebatch._exact.plan.forecast import with_future
 from wholebatch._exact.plan.plans import Limits, Plan, Shortfall
@@ -34,7 +34,7 @@ _SMALL = 1 / 8  # of the budget. Stored values make way for so little without a 
 _UNFORESEEN = 1 / 16  # of the budget, left free for the rest of a forward that has stopped to read a value
 _CROWDED = 1.5  # times the budget
 _STALE = 1.15  # times its room, at which a plan is made again
-_OF_THE_SPILL = 0.8, 0.5  # of its room, to plan with in turn. An eviction is backdated, so more may wait than it sees
+_OF_THE_FREE = 0.8, 0.5  # of its room, to plan with in turn. An eviction is backdated, so more may wait than it sees
 # A budget of so many bytes, and so many times what the step holds, has room for any workspace that has been seen.
 _ANY_WORKSPACE, _WORKSPACES = 2**30, 10
 
@@ -43,7 +43,7 @@ class Planner:
     def __init__(self, options: Options, ledger: Ledger, moment: Moment, gaps: int = 0) -> None:
         self._options, self._ledger, self._allowance, self._moment = options, ledger, ledger.allowance, moment
         self.gaps = Gaps(ledger, gaps)
-        self._capacity = math.inf  # of the spill
+        self._capacity = math.inf  # of what can be offloaded
         self._may_exceed = False  # the budget, as the plan does
         self._continues = ledger.trains and not moment.ends_backward
         self._refusals = Refusals(options, ledger, moment)
@@ -58,9 +58,9 @@ class Planner:
             return local, plan
         if self.gaps.turn_to(local.graph, self._allowance.limit(room.whole_step(ledger, self._moment.in_forward))):
             try:
-                return self._within_the_spill(local, due, wanted)
+                return self._with_room_to_offload(local, due, wanted)
             except OverBudget as error:
-                if isinstance(error, NoRoomToSpill) or not self.gaps.tries_again():
+                if isinstance(error, NoRoomToOffload) or not self.gaps.tries_again():
                     raise
         return self.plan(Work(ancestors(wanted, due), wanted, self._options, ledger), due, wanted)
 
@@ -83,16 +83,16 @@ class Planner:
     def _limits(self, space: int) -> Limits:
         return room.limits_of(self._options, self._ledger, space)._replace(capacity=self._capacity)
 
-    def _shortage(self, plan: Plan) -> NoRoomToSpill | None:
-        found = plan.waits and self._ledger.spill_to(self._options).shortage(self._ledger.device, plan.waits)
-        return NoRoomToSpill(plan.waits, *found) if found else None
+    def _shortage(self, plan: Plan) -> NoRoomToOffload | None:
+        found = plan.waits and self._ledger.offloader_for(self._options).shortage(self._ledger.device, plan.waits)
+        return NoRoomToOffload(plan.waits, *found) if found else None
 
-    def _within_the_spill(self, local: Work, due: list[Binding], wanted: Sequence[Value]) -> tuple[Work, Plan]:
+    def _with_room_to_offload(self, local: Work, due: list[Binding], wanted: Sequence[Value]) -> tuple[Work, Plan]:
         """If too much would wait off the device, more is recomputed."""
         self._capacity = math.inf
         work, plan = self._plan(local, due, wanted)
         first = shortage = self._shortage(plan)
-        for share in _OF_THE_SPILL:
+        for share in _OF_THE_FREE:
             if shortage is not None:
                 self._capacity = _rounded(int(share * shortage.free))
                 with suppress(OverBudget):

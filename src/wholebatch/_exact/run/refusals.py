@@ -68,17 +68,17 @@ class Refusals:
         return f"the tensors that are whole, the largest in {layer or 'the model'} at {line}, as {why}"
 
     def error(self, least: int, cause: str, *, is_known: bool = False) -> OverBudget:
-        ledger, allowance, spills = (
+        ledger, allowance, offloads = (
             self._ledger,
             self._allowance,
-            room.limits_of(self._options, self._ledger, 0).spill is not None,
+            room.limits_of(self._options, self._ledger, 0).offload_to is not None,
         )
         least = allowance.enough_for(least, draws=ledger.first_drawn, is_known=is_known)
         least = int(least if ledger.drawn else min(least, self.enough, self.untiled))
         if not ledger.is_tiled:  # a smaller budget would get tiles, and nothing is known of what those need
             least = max(least, math.ceil(ledger.tiles_below[0]))
         return allowance.refusal(
-            least, cause, ledger.unsplit_peak, partial=self._partial, forecast=self._continues, spills=spills
+            least, cause, ledger.unsplit_peak, partial=self._partial, forecast=self._continues, offloads=offloads
         )
 
     def reserved_by(self, step: Work, plan: Plan | Shortfall) -> int | None:

@@ -34,9 +34,9 @@ class Moment(NamedTuple):
 
 def limits_of(options: Options, ledger: Ledger, room: int) -> Limits:
     accelerator = ledger.device.type != "cpu"
-    spill = "disk" if options.directory is not None else "host" if accelerator else None
+    offload_to = "disk" if options.directory is not None else "host" if accelerator else None
     fused = backends.fused_on(ledger.device) is not None
-    return Limits(room, ledger.real.allowance_left(), accelerator, spill, fused)
+    return Limits(room, ledger.real.allowance_left(), accelerator, offload_to, fused)
 
 
 def whole_step(ledger: Ledger, in_forward: bool) -> int:
@@ -92,9 +92,9 @@ def make_room(ledger: Ledger, room: int, sparing: Collection[Value] = ()) -> boo
 
 def _price(value: Value) -> tuple[float, int]:
     assert value.maker is not None
-    found = [value.maker] if value.spilled is None else []
+    found = [value.maker] if value.offloaded is None else []
     for binding in found:
-        sources = (x.maker for x in binding.inputs if type(x) is Value and x.maker and not (x.stored or x.spilled))
+        sources = (x.maker for x in binding.inputs if type(x) is Value and x.maker and not (x.stored or x.offloaded))
         found += [source for source in sources if source not in found] if len(found) < _FURTHEST else ()
     # A byte of traffic takes about as long as 20 operations, between a CPU's 10 and a GPU's 50.
     work = sum(max(binding.call.cost.flops_again, 20 * binding.call.cost.traffic) for binding in found)

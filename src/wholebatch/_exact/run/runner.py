@@ -11,7 +11,7 @@ from wholebatch._exact.lower.program import Code, Program
 from wholebatch._exact.plan.plans import Plan, Sweep
 from wholebatch._exact.run.loop import Loop, Slots
 from wholebatch._exact.run.microbatches import Microbatches
-from wholebatch._exact.run.spill import Spill
+from wholebatch._exact.run.offload import Offloader
 from wholebatch._exact.run.transfers import Transfers
 from wholebatch._exact.run.values import Binding, Value
 from wholebatch._torch import flags
@@ -23,11 +23,11 @@ class Runner:
     Each sweep's sums count only once it has ended, so a plan that fails can be made anew.
     """
 
-    def __init__(self, program: Program, bindings: Sequence[Binding], spill: Spill) -> None:
-        self.program, self.slots, self._spill = program, Slots(bindings), spill
+    def __init__(self, program: Program, bindings: Sequence[Binding], offloader: Offloader) -> None:
+        self.program, self.slots, self._offloader = program, Slots(bindings), offloader
         self.done = 0  # sweeps
         self.joined: dict[int, Tensor] = {}
-        self.spilled = 0  # bytes, on their way out and back
+        self.offloaded = 0  # bytes, on their way out and back
         self.is_communicating = False
         self._early: dict[int, Tensor] = {}
         self._transfers: Transfers | None = None
@@ -41,22 +41,22 @@ class Runner:
                 slots.wholes[number] = value.tensor
             if value.stored is not None:
                 slots.stored[number] = value.stored
-            if value.spilled is not None:
-                slots.spilled[number] = value.spilled
+            if value.offloaded is not None:
+                slots.offloaded[number] = value.offloaded
 
     def take(self, values: Sequence[Value]) -> None:
         """Takes that over, so that whatever the program frees is really freed."""
         if self._transfers is None:
             self.share(dict(enumerate(values)))
         for value in values:
-            value.tensor = value.stored = value.spilled = None
+            value.tensor = value.stored = value.offloaded = None
 
     def run(self, until: int | None = None, known: int = 0) -> None:
         """Runs the sweeps that are left, or those before `until`. That one then begins, with the first `known`
         nodes."""
         program = self.program
         starts = self._transfers is None
-        transfers = self._transfers or Transfers(program, self.slots.spilled)
+        transfers = self._transfers or Transfers(program, self.slots.offloaded)
         self._transfers, self.slots.flags = transfers, flags.read()
         try:
             if starts:
@@ -70,7 +70,7 @@ class Runner:
             transfers.finish()
         finally:
             transfers.abandon()
-            self.spilled, transfers.fetched = self.spilled + transfers.fetched, 0
+            self.offloaded, transfers.fetched = self.offloaded + transfers.fetched, 0
 
     def give(self, values: Sequence[Value], may_recompute: bool) -> int:
         """Leaves each value as the sweeps that have ended left it. Returns the arithmetic that they repeated."""
@@ -83,30 +83,30 @@ class Runner:
                 binding.ran = True
             for number in code.wholes:
                 values[number].maker = None
-            for number in () if may_recompute else sweep.stores | sweep.spills:
+            for number in () if may_recompute else sweep.stores | sweep.offloads:
                 values[number].maker = None
         for number, tensor in slots.wholes.items():
             values[number].tensor = tensor
         for number, stored in slots.stored.items():
             values[number].stored = stored
-        for number, spilled in slots.spilled.items():
-            values[number].spilled = spilled
-        slots.wholes, slots.stored, slots.spilled, self._early, self._transfers = {}, {}, {}, {}, None
+        for number, offloaded in slots.offloaded.items():
+            values[number].offloaded = offloaded
+        slots.wholes, slots.stored, slots.offloaded, self._early, self._transfers = {}, {}, {}, {}, None
         self._begun = None
         return repeated
 
     def _start(self, transfers: Transfers) -> None:
         program, slots = self.program, self.slots
         if transfers.are_planned:
-            transfers.reserve(program.plan, self._spill)
-        for number in program.plan.spills:
-            slots.spilled[number] = Microbatches(
-                program.layouts[number], slots.stored[number].size, self._spill, program.graph.is_tiled
+            transfers.reserve(program.plan, self._offloader)
+        for number in program.plan.offloads:
+            slots.offloaded[number] = Microbatches(
+                program.layouts[number], slots.stored[number].size, self._offloader, program.graph.is_tiled
             )
             for microbatch in slots.stored[number].on_device():
-                transfers.send(slots.spilled[number], microbatch)
+                transfers.send(slots.offloaded[number], microbatch)
             del microbatch
-            self.spilled += program.layouts[number].nbytes
+            self.offloaded += program.layouts[number].nbytes
         self._free(program.plan)
         self._early = {number: program.layouts[number].empty() for number in program.gradients}
 
@@ -118,9 +118,11 @@ class Runner:
         for number in sweep.stores:
             loop.stores[number] = Microbatches(layouts[number], size)
         if transfers.are_planned:
-            for number in sweep.spills:
-                loop.spills[number] = Microbatches(layouts[number], size, self._spill, self.program.graph.is_tiled)
-            transfers.begin(self.done, loop.spills)
+            for number in sweep.offloads:
+                loop.offloads[number] = Microbatches(
+                    layouts[number], size, self._offloader, self.program.graph.is_tiled
+                )
+            transfers.begin(self.done, loop.offloads)
         return loop
 
     def _sweep(self, code: Code, transfers: Transfers) -> None:
@@ -133,9 +135,9 @@ class Runner:
             slots.stored.update(loop.stores)
             self.joined.update(loop.joined)
             if transfers.are_planned:
-                slots.spilled.update(loop.spills)
-                self.spilled += sum(layouts[number].nbytes for number in loop.spills)
-                self._spill.end_sweep()
+                slots.offloaded.update(loop.offloads)
+                self.offloaded += sum(layouts[number].nbytes for number in loop.offloads)
+                self._offloader.end_sweep()
         else:
             self.is_communicating = any(self.program.graph.nodes[index].ordered for index in code.nodes)
             loop.run(Region(1, 0, 0))
@@ -149,4 +151,4 @@ class Runner:
             if (stored := slots.stored.pop(number, None)) is not None:
                 stored.clear()  # its value still holds it, if this run is only a guess
         for number in done.forgets:
-            slots.spilled.pop(number, None)
+            slots.offloaded.pop(number, None)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from wholebatch._exact.graph.layout import View, view_of
 from wholebatch._exact.plan.budget import Options
 from wholebatch._exact.run.ledger import Ledger
-from wholebatch._exact.run.spill import Waiting
+from wholebatch._exact.run.offload import Waiting
 from wholebatch._torch import dispatch, nodes, storage
 
 _CROWDS = 1 / 8  # of the budget
@@ -23,7 +23,7 @@ _SMALL = 2**12  # bytes
 
 
 def take_over(ledger: Ledger, options: Options, latest: Tensor, first: int) -> None:
-    """Counts or spills what `latest` and its history hold, as far back as the node of priority `first`."""
+    """Counts or offloads what `latest` and its history hold, as far back as the node of priority `first`."""
     found: dict[int, list[Any]] = {}  # by the id of the storage
     for saved in _saved_since(latest.grad_fn, first):
         if _is_activation(tensor := saved.data) and storage.storage_of(tensor) is not storage.storage_of(latest):
@@ -38,7 +38,7 @@ def take_over(ledger: Ledger, options: Options, latest: Tensor, first: int) -> N
     for group in groups:
         ledger.count(group[0][1], False)  # for as long as anything else holds it
         if crowds:
-            _spill(ledger, options, group)
+            _offload(ledger, options, group)
 
 
 def _saved_since(last: Any, first: int) -> list[Any]:
@@ -57,14 +57,14 @@ def _is_activation(x: Any) -> bool:
     return plain and x.nbytes > _SMALL and not isinstance(storage.base_of(x), nn.Parameter)
 
 
-def _spill(ledger: Ledger, options: Options, group: list[Any]) -> None:
+def _offload(ledger: Ledger, options: Options, group: list[Any]) -> None:
     """The saved tensors are all views of one storage."""
-    memory, spill = storage.storage_of(group[0][1]), ledger.spill_to(options)
+    memory, offloader = storage.storage_of(group[0][1]), ledger.offloader_for(options)
     numbers = torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
-    spill.reserve(numbers.device, numbers.nbytes)
-    waiting = spill.put(numbers)
+    offloader.reserve(numbers.device, numbers.nbytes)
+    waiting = offloader.put(numbers)
     waiting.wait()
-    ledger.spilled += numbers.nbytes
+    ledger.offloaded += numbers.nbytes
     for saved, tensor in group:
         saved.register_hooks(lambda _: None, partial(_fetch, waiting, len(numbers), numbers.device, view_of(tensor)))
 

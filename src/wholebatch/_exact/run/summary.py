@@ -26,7 +26,7 @@ class Summary(NamedTuple):
     peak_bytes: int
     unsplit_bytes: int
     flops_ratio: float
-    spilled_bytes: int
+    offloaded_bytes: int
     whole: list[Whole]
     flops: int = 0  # of the unsplit step
     computations: tuple[Computation, ...] = ()

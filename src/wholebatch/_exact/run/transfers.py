@@ -13,9 +13,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from wholebatch._exact.lower.program import Load, Program
-from wholebatch._exact.plan.plans import Plan, Sweep, most_spilled
+from wholebatch._exact.plan.plans import Plan, Sweep, most_offloaded
 from wholebatch._exact.run.microbatches import Microbatches
-from wholebatch._exact.run.spill import Copy, Spill
+from wholebatch._exact.run.offload import Copy, Offloader
 
 
 class _Fetch(NamedTuple):
@@ -35,12 +35,12 @@ class _InFlight(NamedTuple):
 
 
 class Transfers:
-    def __init__(self, program: Program, spilled: dict[int, Microbatches]) -> None:
+    def __init__(self, program: Program, offloaded: dict[int, Microbatches]) -> None:
         plan = program.plan
-        self._sweeps, self._layouts, self._spilled = plan.sweeps, program.layouts, spilled
+        self._sweeps, self._layouts, self._offloaded = plan.sweeps, program.layouts, offloaded
         self._index = self._behind = 0
         self.fetched = 0  # bytes
-        self._writing: dict[int, Microbatches] = {}  # what the present sweep spills
+        self._writing: dict[int, Microbatches] = {}  # what the present sweep offloads
         self._sent: deque[_InFlight] = deque()
         self._fetched: dict[_Fetch, _InFlight] = {}
         self._regions = {  # with how many of the samples no later micro-batch wants
@@ -52,12 +52,14 @@ class Transfers:
             if type(load) is Load and load.fetches
         }
         self._wanted = deque(self._regions)
-        self.are_planned = bool(self._wanted or plan.spills or spilled) or any(sweep.spills for sweep in plan.sweeps)
+        self.are_planned = bool(self._wanted or plan.offloads or offloaded) or any(
+            sweep.offloads for sweep in plan.sweeps
+        )
 
-    def reserve(self, plan: Plan, spill: Spill) -> None:
+    def reserve(self, plan: Plan, offloader: Offloader) -> None:
         stages: list[Plan | Sweep] = [plan, *plan.sweeps]
-        if devices := [self._layouts[number].device for stage in stages for number in stage.spills]:
-            spill.reserve(devices[-1], most_spilled(stages, [layout.nbytes for layout in self._layouts]))
+        if devices := [self._layouts[number].device for stage in stages for number in stage.offloads]:
+            offloader.reserve(devices[-1], most_offloaded(stages, [layout.nbytes for layout in self._layouts]))
 
     def begin(self, index: int, writing: dict[int, Microbatches]) -> None:
         self._index, self._writing, self._behind = index, writing, self._sweeps[index].behind
@@ -65,7 +67,7 @@ class Transfers:
         self._fetch_ahead()
 
     def send(self, target: Microbatches, microbatch: Tensor) -> bool:
-        """Spills a micro-batch. True if it is still being read, and so must not be overwritten."""
+        """Offloads a micro-batch. True if it is still being read, and so must not be overwritten."""
         late = microbatch.nbytes <= self._behind
         if late:
             self._settle(self._behind - microbatch.nbytes)
@@ -83,12 +85,12 @@ class Transfers:
             sent.popleft()
 
     def take(self, number: int, start: int) -> Tensor:
-        """A micro-batch of a value that was spilled."""
+        """A micro-batch of a value that was offloaded."""
         fetch = _Fetch(self._index, start, number)
         if fetch not in self._fetched:
             self._wanted.remove(fetch)
             self._start(fetch)
-        tensor = self._spilled[number].unpacked(self._fetched[fetch].wait())
+        tensor = self._offloaded[number].unpacked(self._fetched[fetch].wait())
         del self._fetched[fetch]
         self.fetched += tensor.nbytes
         self._fetch_ahead()
@@ -96,7 +98,7 @@ class Transfers:
 
     def _source(self, fetch: _Fetch) -> Microbatches | None:
         later = fetch.sweep > self._index
-        return (self._writing.get(fetch.number) if later else None) or self._spilled.get(fetch.number)
+        return (self._writing.get(fetch.number) if later else None) or self._offloaded.get(fetch.number)
 
     def _start(self, fetch: _Fetch) -> None:
         source, last = self._source(fetch), fetch.number in self._sweeps[fetch.sweep].forgets

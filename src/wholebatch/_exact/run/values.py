@@ -35,7 +35,7 @@ class Value:
         "layout",
         "made_from_constants",
         "maker",
-        "spilled",
+        "offloaded",
         "stored",
         "tensor",
         "users",
@@ -47,17 +47,17 @@ class Value:
         self.made_from_constants = made_from_constants  # such as `torch.zeros(batch, ...)`, and by no layer
         self.tensor: Tensor | None = None
         self.stored: Microbatches | None = None  # on the device
-        self.spilled: Microbatches | None = None
+        self.offloaded: Microbatches | None = None
         self.users: list[weakref.ref[Binding]] = []
         self.holders: list[weakref.ref[Any]] = []  # the storages whose contents these now are
 
     @property
     def lost(self) -> bool:
         """It was freed, or half made, when a plan failed."""
-        return self.maker is None and self.tensor is None and self.stored is None and self.spilled is None
+        return self.maker is None and self.tensor is None and self.stored is None and self.offloaded is None
 
     def lose(self) -> None:
-        self.maker = self.tensor = self.stored = self.spilled = None
+        self.maker = self.tensor = self.stored = self.offloaded = None
 
 
 class Binding:
@@ -110,7 +110,7 @@ def ancestors(values: Iterable[Value], ends: Iterable[Binding] = (), *, through_
     for value in waiting:
         if type(value) is not Value or (maker := value.maker) is None or maker in found:
             continue
-        if through_stored or not (value.stored or value.spilled):
+        if through_stored or not (value.stored or value.offloaded):
             found.add(maker)
             waiting += maker.inputs
     return sorted(found, key=attrgetter("serial"))

@@ -88,7 +88,7 @@ class Work:
                     outlives = outlives or not (remade and user.ran)  # type: ignore[union-attr]
             if layout.batch:  # whatever cannot be made again stays, since what follows from it may have to be
                 outlives = outlives or (bool(remade) and maker is None)
-                slots.append((layout, outlives, value.stored and value.stored.size, value.spilled is not None, False))
+                slots.append((layout, outlives, value.stored and value.stored.size, value.offloaded is not None, False))
             else:
                 gradient = maker is not None and maker.backward and layout.numel in ledger.weights
                 slots.append((layout, outlives, None, False, gradient))
@@ -134,5 +134,5 @@ def _most(call: Call, microbatch: int | None) -> int:
     return Options(None if call.grain == TILED else microbatch, None, None).most
 
 
-def _slot(layout: Layout, outlives: bool, held: tuple[int, int] | None, spilled: bool, gradient: bool) -> Slot:
-    return Slot(layout.nbytes, layout.batch > 0, outlives, held, spilled, gradient, layout.outer > 1, layout)
+def _slot(layout: Layout, outlives: bool, held: tuple[int, int] | None, offloaded: bool, gradient: bool) -> Slot:
+    return Slot(layout.nbytes, layout.batch > 0, outlives, held, offloaded, gradient, layout.outer > 1, layout)

@@ -126,7 +126,7 @@ class Rehearsal:
         finally:
             block.__exit__(KeyboardInterrupt)  # which computes nothing
         if for_a_gpu:
-            self._limits = self._limits._replace(accelerator=True, spill="disk" if spill else "host", fused=True)
+            self._limits = self._limits._replace(accelerator=True, offload_to="disk" if spill else "host", fused=True)
             self._ledger.allowance.as_on_a_gpu()
         self.unsplit_bytes, self.costs, self.is_tiled = (
             self._ledger.unsplit_peak,
@@ -180,7 +180,7 @@ class Rehearsal:
         for sweep in plan.sweeps:
             repeated += sum(nodes[index].cost.flops_again for index in ran.intersection(sweep.nodes))
             ran.update(sweep.nodes)
-        spilled = sum(slots[value].nbytes for sweep in plan.sweeps for value in (*sweep.fetches, *sweep.spills))
+        spilled = sum(slots[value].nbytes for sweep in plan.sweeps for value in (*sweep.fetches, *sweep.offloads))
         tiled = [extents_of(graph, sweep) for sweep in plan.sweeps if sweep.tiled and self.is_tiled]
         halos, flops = sum(halo_flops(graph, tiles) for tiles in tiled), max(self._ledger.flops, 1)
         batch = len(self._step.batch)

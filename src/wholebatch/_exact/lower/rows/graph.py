@@ -113,7 +113,7 @@ def _without_repeats(nodes: Sequence[Node], slots: Sequence[Slot], hows: dict[in
         if index not in hows or call_of(node).name != "_to_copy" or not node.inputs:
             continue
         (value,), key = node.outputs, (node.call, node.inputs, node.microbatch, node.backward)
-        if value in joined or slots[value].outlives or slots[value].held or slots[value].spilled:
+        if value in joined or slots[value].outlives or slots[value].held or slots[value].offloaded:
             continue
         if index - (first := firsts.get(key, -_NEAR - 1)) > _NEAR:
             firsts[key] = index
@@ -130,7 +130,7 @@ def _condensed(
     groups, found, refused = {group.turn: group for group in chosen}, list(nodes), set()
     for index in (index for group in groups.values() for index in group.members):
         found[index] = emptied(nodes[index])
-    wanted = {value for value, x in enumerate(slots) if x.outlives or x.held or x.spilled or not x.split}
+    wanted = {value for value, x in enumerate(slots) if x.outlives or x.held or x.offloaded or not x.split}
     for index in reversed(range(len(nodes))):
         if (group := groups.get(index)) is not None and not wanted.isdisjoint(group.values):
             if (node := node_of(group, nodes, terms, wanted, on(index))) is None:

@@ -100,7 +100,7 @@ class Grouper:
             for value in () if node.backward or steps > _MOST_REPEATED else node.outputs:
                 slot, sizes = slots[value], (slots[source].nbytes for source in sources)
                 pays = sum(size for size in sizes if _NEGLIGIBLE * size > slot.nbytes) <= slot.nbytes
-                if pays and slot.split and not (value in kept or slot.outlives or slot.held or slot.spilled):
+                if pays and slot.split and not (value in kept or slot.outlives or slot.held or slot.offloaded):
                     found[value] = sources, steps
         return set(found)
 
@@ -132,7 +132,7 @@ class Grouper:
         for value, access in zip(node.reads, how.reads, strict=True):
             if value in group.values:
                 made, slot = group.values[value][1], self._slots[value]
-                if made is None or slot.held or slot.spilled or _start_in(made, access.ordered(order)) is None:
+                if made is None or slot.held or slot.offloaded or _start_in(made, access.ordered(order)) is None:
                     return False
             is_linked |= value in group.values or (
                 value in group.loads and group.loads[value] == access.ordered(order).walk().axes

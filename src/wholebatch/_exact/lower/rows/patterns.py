@@ -50,7 +50,7 @@ def structure_of(nodes: Sequence[Node], slots: Sequence[Slot], hows: dict[int, R
     still are."""
     calls: dict[Any, int] = {}
     wiring = [(calls.setdefault(node.call, len(calls)), *_wiring(node)) for node in nodes]
-    values = [(x.split, x.outlives, not x.held, x.spilled) for x in slots]
+    values = [(x.split, x.outlives, not x.held, x.offloaded) for x in slots]
     kinds = {nodes[index].call: how for index, how in hows.items()}.values()
     widths = tuple(access.width > WIDEST_HELD for how in kinds for access in how.reads)
     return tuple(wiring), tuple(values), tuple(hows), tuple(call and call.name for call in calls), widths

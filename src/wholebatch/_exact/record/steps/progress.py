@@ -10,7 +10,7 @@ from wholebatch._exact.record.scope import Scope
 Progress = tuple[Any, ...]
 
 _OF_THE_LEDGER = (
-    "peak", "unsplit_peak", "real_peak", "largest", "flops", "repeated_flops", "spilled", "copied", "joined", "drawn",
+    "peak", "unsplit_peak", "real_peak", "largest", "flops", "repeated_flops", "offloaded", "copied", "joined", "drawn",
     "first_drawn", "trains", "looked_ahead", "samples", "is_tiled", "tiles_below", "fits.splits",
 )  # fmt: skip
 _NUMBERS = "grain", "largest_image", "pinned", "first_layer", "calls", *(f"ledger.{name}" for name in _OF_THE_LEDGER)

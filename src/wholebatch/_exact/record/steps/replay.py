@@ -225,7 +225,7 @@ class StepReplay(Replayed):
                 if runner is None and not ledger.reservation.is_ready_for(program, ending.asked, {}):
                     return None
                 is_new = ledger.reservation.is_new(program)
-                runner = runner or Runner(program, bindings, ledger.spill_to(self._scope.options))
+                runner = runner or Runner(program, bindings, ledger.offloader_for(self._scope.options))
                 with ledger.reservation.enforced(program, bool) if is_new else nullcontext():
                     runner.run()
             except Exception:

@@ -1,4 +1,4 @@
-"""Sees that what is spilled from a CPU really leaves its memory.
+"""Sees that what is offloaded from a CPU really leaves its memory.
 
 glibc keeps freed blocks, which later sizes may not fit, and together they would set the peak. Giving them back costs a
 page fault for each page that is used again: after every sweep, that was a fifth of ResNet-50's step. So it is done only

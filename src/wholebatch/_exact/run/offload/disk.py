@@ -1,4 +1,4 @@
-"""Spills to a file. One thread does all the reading and writing, in the order in which it was asked for."""
+"""Offloads to a file. One thread does all the reading and writing, in the order in which it was asked for."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from torch import Tensor
 
 from wholebatch._errors import WholebatchError
 from wholebatch._exact.plan.budget import free_on_host
-from wholebatch._exact.run.spill.extents import Extents
-from wholebatch._exact.run.spill.heap import Heap
-from wholebatch._exact.run.spill.lanes import lanes_of
+from wholebatch._exact.run.offload.extents import Extents
+from wholebatch._exact.run.offload.heap import Heap
+from wholebatch._exact.run.offload.lanes import lanes_of
 from wholebatch._torch.storage import address_to_read
 
 Job = Future[OSError | None]
@@ -117,7 +117,7 @@ class _Worker:
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._busy = threading.RLock()
         # An executor would refuse work from a thread that trains on after the main one has returned.
-        threading.Thread(target=self._serve, name="wholebatch-spill", daemon=True).start()
+        threading.Thread(target=self._serve, name="wholebatch-offload", daemon=True).start()
 
     def submit(self, job: Callable[..., None], *arguments: Any) -> Job:
         self._jobs.put((future := Job(), job, [arguments]))

@@ -1,4 +1,4 @@
-"""Spills to one arena of pinned host memory, which a model keeps from step to step.
+"""Offloads to one arena of pinned host memory, which a model keeps from step to step.
 
 PyTorch rounds each pinned tensor up to a power of two and keeps it when it is freed, so a tensor for each micro-batch
 would pin up to twice the data, for every shape. The arena is a few blocks whose sizes are powers of two already.
@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from wholebatch._errors import WholebatchError
-from wholebatch._exact.run.spill.extents import Extents
-from wholebatch._exact.run.spill.lanes import Lane, lanes_of
+from wholebatch._exact.run.offload.extents import Extents
+from wholebatch._exact.run.offload.lanes import Lane, lanes_of
 from wholebatch._torch import dispatch
 
 _ALIGNMENT = 16  # bytes, the widest dtype's

@@ -17,7 +17,7 @@ import wholebatch as wb
 from exact.test_steps import GRAPHS, Net, batch, check, residual, twins
 from support.oracle import loss, snapshot, step, unchanged
 from wholebatch._exact.rules import passes
-from wholebatch._exact.run.spill.disk import File
+from wholebatch._exact.run.offload.disk import File
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 VALUE = 6 * 64 * 8  # the bytes of one activation, for a batch of 6

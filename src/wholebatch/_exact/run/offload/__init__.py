@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from wholebatch._exact.plan.budget import free_on_host
-from wholebatch._exact.run.spill.disk import File, free_in
-from wholebatch._exact.run.spill.host import Arena
+from wholebatch._exact.run.offload.disk import File, free_in
+from wholebatch._exact.run.offload.host import Arena
 
 _OF_THE_HOST = 0.85  # of its free memory. The arena rounds up by a sixteenth, and the process needs some for itself
 
@@ -25,7 +25,7 @@ class Copy(Protocol):
 
 
 class Waiting(Copy, Protocol):
-    """A spilled tensor, and the copy that takes it there. Its room is given back when this is dropped."""
+    """A offloaded tensor, and the copy that takes it there. Its room is given back when this is dropped."""
 
     def copy_to(self, place: Tensor, length: int, first: int) -> Copy:
         """Reading it as rows of that `length`, fills each row of `place` from column `first` on."""
@@ -36,7 +36,7 @@ class Shortage(NamedTuple):
     free: int  # bytes
 
 
-class Spill:
+class Offloader:
     def __init__(self, directory: str | None, arenas: dict[torch.device, Arena]) -> None:
         """`arenas` outlast the block, because pinning memory takes far longer than filling it."""
         self.directory, self._arenas = directory, arenas
@@ -56,7 +56,7 @@ class Spill:
         return Shortage(place, free) if nbytes > free else None
 
     def reserve(self, device: torch.device, nbytes: int) -> None:
-        """A plan is about to spill up to that much more."""
+        """A plan is about to offload up to that much more."""
         if self.directory is None:
             self._arena(device).reserve(nbytes)
 
