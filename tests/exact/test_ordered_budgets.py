@@ -57,6 +57,14 @@ def images(chance):
     return nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), *body, nn.Conv2d(8, 1, 1)), x, lambda y: y.square().mean()
 
 
+def weights(chance):
+    """Each micro-batch makes its own part of a weight's gradient, so splitting can take more than it saves."""
+    width = chance.choice([64, 128])
+    body = [layer for _ in range(chance.randrange(1, 4)) for layer in (nn.Conv2d(width, width, 3, 1, 1), nn.ReLU())]
+    model = nn.Sequential(nn.Conv2d(3, width, 3, 1, 1), nn.BatchNorm2d(width), *body)
+    return model, torch.randn(chance.choice([3, 5, 8]), 3, 3, 3), lambda y: y.square().mean()
+
+
 def outcome(model, x, loss, memory):
     """The bytes that the refusal names, or None. With the unsplit step's memory."""
     try:
@@ -68,7 +76,7 @@ def outcome(model, x, loss, memory):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-@pytest.mark.parametrize("program", [sequences, images])
+@pytest.mark.parametrize("program", [sequences, images, weights])
 def test_budgets_are_ordered(program, seed):
     step = program(chance := random.Random(seed))
     unsplit, shares = outcome(*step, "1GiB")[1], sorted(2 ** chance.uniform(-4.5, 0) for _ in range(6))
@@ -86,3 +94,10 @@ def test_where_tiles_do_not_help_the_budget_that_is_named_gets_none():
     (least, _), (_, unsplit) = outcome(*step, "2MiB"), outcome(*step, "1GiB")
     assert least <= 1.05 * unsplit
     assert outcome(*step, least)[0] is None
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_a_refusal_names_little_more_than_the_unsplit_step_takes(seed):
+    step = weights(random.Random(seed))
+    unsplit = outcome(*step, "1GiB")[1]
+    assert outcome(*step, unsplit // 10)[0] <= 1.2 * unsplit

@@ -55,7 +55,7 @@ def plan(graph: Graph, real: int, limits: Limits, way: Way | None = None) -> Pla
             return fitted.widened(limits.room).plan(limits.room)
     timeline = Timeline(graph, real, limits)
     ample = _ample(timeline, 0)
-    if max(ample.peaks(), default=0) <= limits.room:
+    if (unsplit := max(ample.peaks(), default=0)) <= limits.room:
         return ample.plan(limits.room)
     best, timelines = _search(timeline, limits.room, offloads=False), [timeline]
     is_one = graph.is_tiled or any(node.batch == 1 for node in graph.nodes)
@@ -71,8 +71,8 @@ def plan(graph: Graph, real: int, limits: Limits, way: Way | None = None) -> Pla
         best = _offloading(offloading, best, _IN_FLIGHT) or _offloading(offloading, None, 0)
     if best is None:
         least, best = min(map(_floor, timelines), key=lambda found: found[0])
-        if least > limits.room:
-            return Shortfall(least, best.crowded())
+        if least > limits.room:  # micro-batches' parts of a large weight's gradient can take more than they save
+            return Shortfall(least, best.crowded()) if least < unsplit else Shortfall(unsplit, ample.crowded())
         best.widened(limits.room)
     return best.plan(limits.room)
 
