@@ -82,6 +82,11 @@ def is_missing_storage(error: RuntimeError, message: str) -> bool:
     return any(words in str(error) for words in (message, "data is not allocated yet", "Cannot access data pointer"))
 
 
+def is_for_sharing(error: RuntimeError) -> bool:
+    """Whether a kernel has failed only because a snapshot shares its input's memory."""
+    return "Materializing a storage in the loop function" in str(error)
+
+
 def with_flags(tensor: Tensor, conjugate: bool, negative: bool) -> Tensor:
     """Marks a fresh view as a lazy conjugate or negative of its memory."""
     _C._set_conj(tensor, conjugate)

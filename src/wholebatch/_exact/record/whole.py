@@ -49,7 +49,7 @@ def run(
     ours = (
         backward or (casts and torch.is_grad_enabled()) or any(map(ledger.is_counted, inputs)) or scope.is_in_forward()
     )
-    make = partial(dispatch.run, operator.target, args, kwargs)
+    make = partial(_call, operator.target, args, kwargs, inputs)
     if ours:
         for tensor in inputs:
             ledger.adopt(tensor)
@@ -83,6 +83,17 @@ def run(
     return result
 
 
+def _call(target: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
+    """A few CPU kernels, such as CTC's backward, ask to write to an input from where a shared one cannot be copied."""
+    try:
+        return dispatch.run(target, args, kwargs)
+    except RuntimeError as error:
+        if not storage.is_for_sharing(error):
+            raise
+    storage.stop_sharing(inputs)
+    return dispatch.run(target, args, kwargs)
+
+
 def _count(ledger: Ledger, result: Any, inputs: list[Tensor], ours: bool, casts: bool, backward: bool) -> list[Tensor]:
     """Returns the results that have memory."""
     results = list(filter(_has_memory, (result,) if type(result) is Tensor else tensors_in((result,))))
@@ -107,7 +118,7 @@ def _run_again(
     ledger = recorder.scope.ledger
     for tensor in inputs if ours and not casts else ():
         ledger.adopt(tensor)
-    _count(ledger, result := dispatch.run(target, args, kwargs), inputs, ours, casts, False)
+    _count(ledger, result := _call(target, args, kwargs, inputs), inputs, ours, casts, False)
     if ours and not casts:
         ledger.real_peak = max(ledger.real_peak, ledger.real.total())
     return result
