@@ -140,6 +140,12 @@ MUTATIONS = {
         "self._at(region, item",
         "exact/test_tiles.py::test_a_rule[cpu-channel_norm]",
     ),
+    "the gaps in a part of what a forward saved": (
+        "_exact/lower/operands.py",
+        "return read.view.order()",
+        "return None",
+        "exact/test_whole.py::test_a_gradient_that_is_split_along_an_inner_axis_of_what_ran_whole",
+    ),
     "the workspace in a plan": (
         "_exact/plan/footprint.py",
         " + cost.workspace + cost.spare * spare\n",

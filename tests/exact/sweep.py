@@ -4,7 +4,8 @@ since importing that database changes PyTorch's settings.
     python tests/exact/sweep.py [--device cuda] [--dtype bfloat16] [--samples 1000] [--only NAME] [--one-sample]
 
 Each argument is split along each of its axes in turn. The database's sizes mostly coincide, so a rule that takes the
-wrong axis for the batch gets no help from the shapes.
+wrong axis for the batch gets no help from the shapes. Then the forward runs whole and only its gradient is split, so
+that backward's kernels get parts of what was saved.
 """
 
 import argparse
@@ -36,19 +37,27 @@ TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-3, torch.bfloat16: 1e-1}  # 
 ONE_SAMPLE = "--one-sample" in sys.argv
 
 
+def split_along(x, axis, contiguous):
+    """A lookup of each row in turn is a copy, and a layer, so splitting starts there."""
+    rows = x.movedim(axis, 0)
+    table = rows.reshape(1 if ONE_SAMPLE else len(rows), -1)
+    x = F.embedding(torch.arange(len(table), device=x.device), table).view(rows.shape).movedim(0, axis)
+    return x.contiguous() if contiguous else x
+
+
 class Caller(nn.Module):
     def forward(self, function, leaves, axes, contiguous):
-        """A lookup of each row in turn is a copy, and a layer, so splitting starts there."""
-        given = []
-        for leaf, axis in zip(leaves, axes, strict=True):
-            if axis is not None:
-                rows = leaf.movedim(axis, 0)
-                table = rows.reshape(1 if ONE_SAMPLE else len(rows), -1)
-                leaf = F.embedding(torch.arange(len(table), device=leaf.device), table)
-                leaf = leaf.view(rows.shape).movedim(0, axis)
-                leaf = leaf.contiguous() if contiguous else leaf
-            given.append(leaf)
-        return [y for y in tree_leaves(function(given)) if isinstance(y, torch.Tensor)]
+        """`axes` has one for each argument, or is the one axis along which the results' gradients are split."""
+        if not (in_backward := isinstance(axes, int)):
+            pairs = zip(leaves, axes, strict=True)
+            leaves = [x if axis is None else split_along(x, axis, contiguous) for x, axis in pairs]
+        results = [y for y in tree_leaves(function(leaves)) if isinstance(y, torch.Tensor)]
+        return [self.gated(y, axes, contiguous) for y in results] if in_backward else results
+
+    def gated(self, y, axis, contiguous):
+        if not y.requires_grad or y.layout != torch.strided or y.dim() <= axis or not y.numel():
+            return y
+        return y * split_along(torch.linspace(0.5, 1, y.numel()).view(y.shape).to(y), axis, contiguous)
 
 
 def outcome(function, items, axes, contiguous, microbatch):
@@ -99,7 +108,10 @@ def check(name, function, arguments, dtype, counts):
         args, kwargs = tree_unflatten(given, structure)
         return function(*args, **kwargs)
 
-    for number, (axes, size) in enumerate([*splits(items).items()][: 2 if ONE_SAMPLE else None]):
+    ways = [*splits(items).items()][: 2 if ONE_SAMPLE else None]
+    if not ONE_SAMPLE and (ranks := [x.dim() for x in items if torch.is_tensor(x) and x.requires_grad]):
+        ways += [(axis, 3 - axis % 2) for axis in range(min(max(ranks), 3))]
+    for number, (axes, size) in enumerate(ways):
         run = partial(outcome, call, items, axes, number % 3 == 0)
         try:
             expected = run(None)
@@ -154,6 +166,8 @@ def more_cases(device, dtype):
     yield "grid", lambda x: F.affine_grid(x, image, False), randn(4, 2, 3)
     yield "noise", lambda x: x + torch.rand_like(x), randn(4, 4)
     yield "fold", lambda x: F.fold(x, 3, 2), randn(4, 4, 4)
+    for norm, shape in itertools.product([F.layer_norm, F.rms_norm], [(4, 4, 4), image]):
+        yield "norm", lambda x, weight, norm=norm: norm(x, [4], weight), randn(*shape), randn(4)
     yield "instance", F.instance_norm, randn(*image), None, None, randn(4), randn(4)
     yield "eval", F.batch_norm, randn(*image), randn(4).detach(), randn(4).detach().exp(), randn(4), randn(4)
     yield "attention", F.scaled_dot_product_attention, *(randn(4, 4, 8, 8) for _ in range(3))

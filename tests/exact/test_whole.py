@@ -203,3 +203,26 @@ def test_a_gradient_penalty_on_a_thread_whose_nodes_seem_old(device, form, where
 
     torch.empty(0, requires_grad=True).tensor_split(50_000)  # as late in a run
     agree(form, Small(lambda m, h: m.z(gradient(m.z(h), h) if where == "in the model" else h)), loop)
+
+
+SAVED = {
+    "LayerNorm's statistics": lambda x: F.layer_norm(x, x.shape[-1:]),
+    "pooling's indices": lambda x: F.adaptive_max_pool3d(x.view(4, 4, 2, 2, 2), (1, 2, 2)).flatten(2),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("saved", SAVED)
+def test_a_gradient_that_is_split_along_an_inner_axis_of_what_ran_whole(saved, form):
+    """Backward's kernels read those as if they had no gaps."""
+
+    class TimeFirst(nn.Linear):
+        def forward(self, x, memory):
+            return super().forward(x).transpose(0, 1)[..., :1] * SAVED[saved](memory)
+
+    def loop(model, call):
+        memory = data(4, 4, 8).sin().requires_grad_()
+        call(data(4, 4, 4), memory).sin().sum().backward()
+        return memory.grad
+
+    agree(form, TimeFirst(4, 4), loop)

@@ -167,6 +167,7 @@ class _Writer:
 
     def _arguments(self, run: ir.Run) -> str:
         given = {place: self._operand(operand) for place, operand in run.operands}
+        given |= {place: f"packed({given[place]}, {self._constant(order)})" for place, order in run.packed}
         given |= {place: f"aligned({given[place]})" for place in run.aligned}
         for place, source, _, copies in run.overwrites:
             slot: Any = source.slot

@@ -80,6 +80,11 @@ class View(NamedTuple):
         alike = [x for x in usual if _agree(self.shape, x, self.strides)]
         return self._replace(strides=alike[0]) if alike and self.strides not in usual else self
 
+    def order(self) -> Sizes | None:
+        """Its axes from the outermost in memory. None if it has gaps or overlaps."""
+        order = tuple(sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis]))
+        return order if _agree(self.shape, _dense_strides(self.shape, order), self.strides) else None
+
     def contiguous(self) -> View:
         return self._replace(strides=_dense_strides(self.shape, range(len(self.shape))))
 
@@ -228,6 +233,13 @@ def sliced(whole: Tensor, split: Split, region: Region) -> Tensor:
     if 1 not in part.shape or (strides := _ordinary_strides(part.shape, part.stride())) == part.stride():
         return part
     return part.as_strided(part.shape, strides)
+
+
+def packed(part: Tensor, order: Sizes) -> Tensor:
+    """With no gaps, and its axes in that order in memory."""
+    if _agree(part.shape, part.stride(), strides := _dense_strides(part.shape, order)):
+        return part
+    return part.new_empty_strided(part.shape, _ordinary_strides(part.shape, strides)).copy_(part)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -14,7 +14,7 @@ from wholebatch._exact.graph.layout import Layout, Region, View
 from wholebatch._exact.graph.nodes import Graph, Node
 from wholebatch._exact.lower import program as ir
 from wholebatch._exact.lower.fusion import Group
-from wholebatch._exact.lower.operands import call_of, is_part, made_view, needs_alignment, read_view, whole
+from wholebatch._exact.lower.operands import call_of, is_part, made_view, needs_alignment, packing, read_view, whole
 from wholebatch._exact.lower.rows.kernels import RowKernel
 from wholebatch._exact.plan.plans import Sweep
 from wholebatch._kernels import products
@@ -221,7 +221,8 @@ class Lines:
         given = places.function(call.target), tuple(places.arguments), tuple(operands), tuple(overwrites)
         adds = call.name == "mm" and bool(sums) and _can_add(call)
         aligned = tuple(places.of(read.position) for read in call.reads if needs_alignment(call, read, samples))
-        return ir.Run(index, call, samples, *given, blank, generator, tuple(results), sums, tile, adds, aligned)
+        packed = tuple((places.of(x.position), order) for x in call.reads if (order := packing(call, x, samples)))
+        return ir.Run(index, call, samples, *given, blank, generator, tuple(results), sums, tile, adds, aligned, packed)
 
 
 def _can_add(call: Call) -> bool:

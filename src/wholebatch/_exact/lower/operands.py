@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from wholebatch._exact.graph.calls import Call, Made, Read
-from wholebatch._exact.graph.layout import ALIGNMENT, Split, View, narrowed
+from wholebatch._exact.graph.layout import ALIGNMENT, Sizes, Split, View, narrowed
 from wholebatch._exact.graph.nodes import Node
 from wholebatch._exact.lower.program import Whole
+
+_THE_USERS = "grad", "self", "input", "query", "key", "value", "attn", "weight"  # arguments that may have any strides
 
 
 def call_of(node: Node) -> Call:
@@ -37,6 +39,17 @@ def needs_alignment(call: Call, read: Read, samples: int) -> bool:
     if call.cheap or read.written or read.split is None or read.device.type == "cpu":
         return False
     return bool(samples) and not read.view.offset * read.view.dtype.itemsize % ALIGNMENT
+
+
+def packing(call: Call, read: Read, samples: int) -> Sizes | None:
+    """The order of its axes, if it is a part of a whole tensor that a kernel may take to have no gaps.
+
+    A backward kernel often does so for what its forward has made, such as LayerNorm's mean or pooling's indices.
+    """
+    is_sliced = samples and read.split is not None and not (is_part(read) or read.reach or read.written)
+    if not is_sliced or "backward" not in call.name or read.position[0].startswith(_THE_USERS):
+        return None
+    return read.view.order()
 
 
 def whole(index: int, node: Node, which: int) -> Whole:

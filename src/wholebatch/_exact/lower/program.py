@@ -104,6 +104,9 @@ class Run(NamedTuple):
     tile: Region | None = None
     adds: bool = False  # it is a matrix product that its own kernel can add to the sum
     aligned: tuple[int, ...] = ()  # the places of operands that must be copied if they begin at an odd address
+    packed: tuple[
+        tuple[int, tuple[int, ...]], ...
+    ] = ()  # of those that must have no gaps, with the order of their axes
 
 
 class Draw(NamedTuple):

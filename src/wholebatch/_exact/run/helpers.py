@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from wholebatch._errors import WholebatchError
-from wholebatch._exact.graph.layout import ALIGNMENT, Layout, Region, Sizes, View, flat, sliced, window
+from wholebatch._exact.graph.layout import ALIGNMENT, Layout, Region, Sizes, View, flat, packed, sliced, window
 from wholebatch._exact.lower.program import Result
 from wholebatch._exact.run.sums import add_parts
 from wholebatch._exact.run.values import Binding
@@ -95,6 +95,6 @@ def join(joined: dict[int, Tensor], slot: int, layout: Layout, region: Region, p
 
 _FUNCTIONS = viewed, unshared, aligned, spread, cropped, conformed, under, generator_for, samples_of, put, join
 NAMES: dict[str, Any] = {
-    function.__name__: function for function in (*_FUNCTIONS, results_of, sliced, window, add_parts)
+    function.__name__: function for function in (*_FUNCTIONS, results_of, sliced, packed, window, add_parts)
 }
 NAMES["contiguous_format"] = torch.contiguous_format
