@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from wholebatch._exact.graph.calls import Call
-from wholebatch._exact.graph.layout import Layout, Region, Split, View
+from wholebatch._exact.graph.layout import Layout, Region, Sizes, Split, View
 from wholebatch._exact.graph.nodes import Graph
 from wholebatch._exact.plan.plans import Plan, Sweep
 
@@ -104,9 +104,7 @@ class Run(NamedTuple):
     tile: Region | None = None
     adds: bool = False  # it is a matrix product that its own kernel can add to the sum
     aligned: tuple[int, ...] = ()  # the places of operands that must be copied if they begin at an odd address
-    packed: tuple[
-        tuple[int, tuple[int, ...]], ...
-    ] = ()  # of those that must have no gaps, with the order of their axes
+    packed: tuple[tuple[int, Sizes], ...] = ()  # of those that must have no gaps, with the order of their axes
 
 
 class Draw(NamedTuple):

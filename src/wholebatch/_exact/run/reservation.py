@@ -92,7 +92,6 @@ class Reservation:
         self._has_cached = self._has_crept = False  # the latest step took a segment; it grew without taking one
         self._untried: Callable[[], Program | None] = lambda: None  # it has just been played through, and is to run
         self._untried_from: Hashable = None  # the allocator's state then
-        self._played: weakref.WeakSet[Program] = weakref.WeakSet()
         self._overran: weakref.WeakSet[Program] = weakref.WeakSet()
         self._good: weakref.WeakKeyDictionary[Program, Recent[bool]] = weakref.WeakKeyDictionary()
         self._asked: weakref.WeakKeyDictionary[Program, Asked] = weakref.WeakKeyDictionary()
@@ -207,11 +206,11 @@ class Reservation:
         if asked.trains and self._on_top:
             self._leave_out_gradients()
         limit = self._limit = asked.limit
+        is_first = program not in self._good
         if self._states(program).get(self._state(limit)):
             return True
-        if program not in self._played and limit - self.lost() <= _RESERVED * limit and not program.convolves:
+        if is_first and limit - self.lost() <= _RESERVED * limit and not program.convolves:
             self.measure(program, limit)  # or it would be played through twice, first with guesses
-        self._played.add(program)
         while fits := self._reserve(program, device, asked, stored):
             if not self.measure(program, limit):
                 self._untried, self._untried_from = weakref.ref(program), self._state(limit)

@@ -25,7 +25,7 @@ class Copy(Protocol):
 
 
 class Waiting(Copy, Protocol):
-    """A offloaded tensor, and the copy that takes it there. Its room is given back when this is dropped."""
+    """An offloaded tensor, and the copy that takes it there. Its room is given back when this is dropped."""
 
     def copy_to(self, place: Tensor, length: int, first: int) -> Copy:
         """Reading it as rows of that `length`, fills each row of `place` from column `first` on."""
