@@ -187,6 +187,11 @@ def aside() -> Iterator[None]:
         set_modes(stack)
 
 
+def direct(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The same, with one frame fewer if it is an operator."""
+    return getattr(function, "_op", function)
+
+
 def run(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], *, seen: bool = True) -> Any:
     """Calls `function` for real. Modes that only observe hear of it if it is to be `seen`."""
     function = getattr(function, "_op", function)  # one frame fewer

@@ -214,7 +214,8 @@ def modules_of(models: Sequence[nn.Module]) -> list[nn.Module]:
 
 def members_of(modules: Sequence[nn.Module], table: str) -> list[Tensor]:
     """Each of their own "_parameters" or "_buffers", once."""
-    return list({id(x): x for module in modules for x in getattr(module, table).values() if x is not None}.values())
+    tables = filter(None, map(operator.attrgetter(table), modules))
+    return list({id(x): x for table in tables for x in table.values() if x is not None}.values())
 
 
 def member_tables(module: nn.Module) -> list[dict[str, Any]]:

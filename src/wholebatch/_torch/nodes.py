@@ -76,8 +76,7 @@ def unused_priorities(count: int = 1) -> range:
 will_run: Callable[[Any], bool] = _C._will_engine_execute_node
 
 
-def accumulates(node: Any) -> bool:
-    return type(node) is Leaf
+accumulates: Callable[[Any], bool] = functools.partial(type.__instancecheck__, Leaf)  # asked of every node
 
 
 def accumulate(leaf: Any, gradient: torch.Tensor, is_its_own: bool) -> None:

@@ -69,11 +69,13 @@ def plain_call(module: nn.Module) -> Any:
     return module._call_impl
 
 
-def is_compiled(module: nn.Module) -> bool:
+def any_compiled(modules: list[nn.Module]) -> bool:
     """By `torch.compile`, in any of the ways that show on a module."""
-    own = vars(module)
-    wraps = hasattr(own.get("forward"), "_torchdynamo_orig_callable") or "_orig_mod" in module._modules
-    return wraps or own.get(_CALL) is not None
+    for own in map(vars, modules):
+        wraps = "forward" in own and hasattr(own["forward"], "_torchdynamo_orig_callable")
+        if wraps or "_orig_mod" in own["_modules"] or own.get(_CALL) is not None:
+            return True
+    return False
 
 
 _Guard: Any = torch._C._InferenceMode

@@ -202,9 +202,9 @@ def copy(tensor: Tensor) -> Tensor:
 
 
 def move(tensor: Tensor, memory: Tensor) -> None:
-    """Puts a new tensor in those bytes instead, if no other tensor shares its own."""
+    """Puts a new tensor in that memory instead, if no other tensor shares its own."""
     if tensors_on(storage_of(tensor)) == 1 and tensor.is_inference() == memory.is_inference():
-        place = memory.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        place = memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         if 0 not in tensor.stride() and not (tensor.is_conj() or tensor.is_neg()):
             assign_data(tensor, place.copy_(tensor))
 

@@ -22,7 +22,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from wholebatch._exact.graph.layout import Layout, View
+from wholebatch._exact.graph.layout import ALIGNMENT, Layout, View
 from wholebatch._exact.lower import program as ir
 from wholebatch._torch import flags, storage
 
@@ -65,6 +65,7 @@ class _Writer:
         self.constants: dict[str, Any] = {}
         self.operators: dict[int, str] = {}
         self._held: set[int] = set()
+        self._new: set[str] = set()  # names of tensors that begin where their memory does
         self._spent: list[str] = []  # names that are of no use after this line
         self._indent, self._prefix, self._region = "    ", "v", "region"
 
@@ -80,8 +81,9 @@ class _Writer:
     def _name(self, slot: int) -> str:
         return f"{self._prefix}{slot}" if self._sweep.batch else f"wholes[{slot}]"
 
-    def _set(self, slot: int | None, value: str) -> str:
+    def _set(self, slot: int | None, value: str, *, is_new: bool = False) -> str:
         name = f"unwanted{len(self._spent)}" if slot is None else self._name(slot)
+        self._new.add(name) if is_new else self._new.discard(name)
         self._spent.append(name) if slot is None else self._held.add(slot)
         self.add(f"{name} = {value}")
         return name
@@ -162,13 +164,19 @@ class _Writer:
         self._launch(rows.kernel, rows.sizes, list(map(self._operand, rows.operands)), rows.results)
 
     def _launch(self, kernel: int, sizes: Any, operands: list[str], results: Sequence[ir.Result]) -> None:
-        operands += [self._set(result.slot, self._empty(result)) for result in results]
+        operands += [self._set(result.slot, self._empty(result), is_new=True) for result in results]
         self.add(f"kernels[{kernel}]({self._constant(sizes)}, [{', '.join(operands)}])")
+
+    def _is_aligned(self, operand: ir.Part | ir.Whole | ir.Number) -> bool:
+        if type(operand) is not ir.Part or self._name(operand.slot) not in self._new:
+            return False
+        return operand.view is None or not operand.view.offset * operand.view.dtype.itemsize % ALIGNMENT
 
     def _arguments(self, run: ir.Run) -> str:
         given = {place: self._operand(operand) for place, operand in run.operands}
         given |= {place: f"packed({given[place]}, {self._constant(order)})" for place, order in run.packed}
-        given |= {place: f"aligned({given[place]})" for place in run.aligned}
+        doubtful = (place for place, operand in run.operands if place in run.aligned and not self._is_aligned(operand))
+        given |= {place: f"aligned({given[place]})" for place in doubtful}
         for place, source, _, copies in run.overwrites:
             slot: Any = source.slot
             memory = self._name(slot) if isinstance(source, ir.Part) else f"wholes[{slot}]"
@@ -193,7 +201,7 @@ class _Writer:
         value += f"{arguments})"
         wanted = [result for result in run.results if result.slot is not None]
         if len(wanted) == 1 and not (call.is_tuple or run.sums or run.overwrites):
-            self._set(wanted[0].slot, self._conformed(value, wanted[0], call.name))
+            self._set(wanted[0].slot, self._conformed(value, wanted[0], call.name), is_new=call.name in _GIVE_ROWS)
             return
         self.add(f"returned = results_of({value})")
         for place, _, slot, _ in run.overwrites:

@@ -248,12 +248,11 @@ class _Places:
 
     def function(self, target: Callable[..., Any]) -> Callable[..., Any]:
         direct = None if self._listed else dispatch.by_position(target, tuple(self._names))
-        return direct or functools.partial(_by_name, target, self._names, self._listed)
+        return direct or functools.partial(_by_name, dispatch.direct(target), self._names, self._listed)
 
 
 def _by_name(target: Callable[..., Any], names: list[str], listed: list[Any], *arguments: Any) -> Any:
     named = dict(zip(names, arguments, strict=False))
-    named |= {key: list(named[key]) for key in {key for key, _ in listed}}
-    for (key, index), tensor in zip(listed, arguments[len(names) :], strict=True):
-        named[key][index] = tensor
+    for place, (key, index) in enumerate(listed, len(names)):
+        named[key] = [*named[key][:index], arguments[place], *named[key][index + 1 :]]
     return target(**named)

@@ -175,6 +175,11 @@ class Code(NamedTuple):
     wholes: tuple[int, ...]  # and the whole values that they have made
     halo_flops: int = 0
 
+    @property
+    def is_empty(self) -> bool:
+        """As one is that would only cast sums, which are taken in 32 bits anyway."""
+        return not (self.sweep.batch or any(self.bodies.values()))
+
 
 @dataclass(frozen=True, eq=False)
 class Program:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from wholebatch._exact.graph.calls import Cost
+from wholebatch._exact.graph.layout import view_of
 from wholebatch._exact.plan.addresses import SMALL
 from wholebatch._exact.record import repeats
 from wholebatch._exact.record.cursor import is_plain
@@ -59,15 +60,19 @@ def run(
                 make = partial(room.within_the_budget, ledger, make, nbytes, not backward)
     given = operator.name == "_to_copy" and ours and inputs and (casts or not ledger.is_counted(inputs[0]))
     may_repeat = given and (backward or repeats.may_be_repeated()) and not args[1:]
-    if may_repeat and scope.options.budget is not None and not scope.unsplit:
-        settings = tuple(item for item in kwargs.items() if item[0] != "self")
-        result = repeats.once(ledger, settings, inputs[0], make, backward)
+    if ours and casts and not (backward or may_repeat) and _only_changes_dtype(tensors[0], args, kwargs, ledger):
+        result = pending.again(_cast, ledger, tensors[0], kwargs["dtype"])
+        results = [result]
     else:
-        result = make()
-    if pending.step_notes is not None:
-        again = pending.step_notes.recorder, operator.target, args, kwargs, inputs, ours, casts
-        pending.step_notes.again(_run_again, again, result)
-    results = _count(ledger, result, inputs, ours, casts, backward)
+        if may_repeat and scope.options.budget is not None and not scope.unsplit:
+            settings = tuple(item for item in kwargs.items() if item[0] != "self")
+            result = repeats.once(ledger, settings, inputs[0], make, backward)
+        else:
+            result = make()
+        if pending.step_notes is not None:
+            again = pending.step_notes.recorder, operator.target, args, kwargs, inputs, ours, casts
+            pending.step_notes.again(_run_again, again, result)
+        results = _count(ledger, result, inputs, ours, casts, backward)
     if not ours:
         return result
     cost = _FREE
@@ -122,3 +127,22 @@ def _run_again(
     if ours and not casts:
         ledger.real_peak = max(ledger.real_peak, ledger.real.total())
     return result
+
+
+def _only_changes_dtype(weight: Tensor, args: Any, kwargs: dict[str, Any], ledger: Ledger) -> bool:
+    """And keeps the strides, with no other mode to see how."""
+    if len(args) != 1 or kwargs.keys() != {"dtype"} or dispatch.depth() or not _has_memory(weight):
+        return False
+    return weight.device == ledger.device and weight.numel() > 0 and view_of(weight).order() is not None
+
+
+def _cast(ledger: Ledger, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Straight into its place, if a head start has set one aside."""
+    place = ledger.head_start and ledger.head_start.place_for(weight.numel() * dtype.itemsize, dtype)
+    if place is None:
+        cast = torch.empty_like(weight, dtype=dtype)
+    else:
+        cast = storage.restrider_on(ledger.device)(place, tuple(weight.shape), weight.stride(), 0)
+    ledger.count(cast.copy_(weight), False)
+    setattr(storage.storage_of(cast), CAST_OF, id(weight))
+    return cast

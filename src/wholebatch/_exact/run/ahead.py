@@ -46,6 +46,9 @@ class Launch(NamedTuple):
     begins: bool  # the next
 
 
+Whole = tuple[int, torch.dtype]  # with its bytes
+
+
 class Guess(NamedTuple):
     """How the work that began with some call ended, the last time."""
 
@@ -54,7 +57,7 @@ class Guess(NamedTuple):
     values: tuple[tuple[int, int], ...]  # each slot that was there already, and its place among those values
     turns: tuple[int, ...]  # for each of its other nodes, the number of calls that were deferred before it
     launches: tuple[Launch, ...]  # the last is never reached
-    wholes: tuple[int, ...]  # the bytes of each large tensor that was made meanwhile by an operator that ran at once
+    wholes: tuple[Whole, ...]  # each large tensor that was made meanwhile by an operator that ran at once
     real: int  # the most that whole tensors came to
     asked: Asked | None  # of the allocator
 
@@ -66,7 +69,7 @@ class HeadStart:
         """That call is the first. A replay of a known step has no binding for it."""
         self._ledger, self._options = ledger, options
         self._turns: dict[int, int] = {}  # by each binding's serial number
-        self._wholes: list[int] = []
+        self._wholes: list[Whole] = []
         self._most = 0  # bytes of whole tensors, as any was made
         self._first, self._is_short = call, bool(ledger.is_short.get(call))
         live = () if self._is_short else ledger.live_values()
@@ -131,8 +134,9 @@ class HeadStart:
             return
         coming = guess.wholes[len(self._wholes) :]
         if self._runner is None and coming:  # their places are set aside at once, so those that come and go must have
-            crowded = self._ledger.real.total() + sum(coming) > guess.real + SMALL
-            if crowded or max(coming) > _MOVED * guess.program.plan.peak:
+            sizes = [nbytes for nbytes, _ in coming]
+            crowded = self._ledger.real.total() + sum(sizes) > guess.real + SMALL
+            if crowded or max(sizes) > _MOVED * guess.program.plan.peak:
                 return
         try:
             if (runner := self._runner or self._start(guess, coming)) is None:
@@ -152,12 +156,12 @@ class HeadStart:
             if not isinstance(error, Exception):  # any other is met again by the step's own run, if it is the step's
                 raise
 
-    def _start(self, guess: Guess, coming: tuple[int, ...]) -> Runner | None:
-        ledger, device = self._ledger, self._ledger.device
+    def _start(self, guess: Guess, coming: tuple[Whole, ...]) -> Runner | None:
+        ledger, empty = self._ledger, storage.allocator_on(self._ledger.device)
         if not guess.program.graph.has_stored:  # it had fitted only once they were gone: see `gaps`
             ledger.evict([value for slot, _ in guess.values if (value := self._slots[slot]).stored])
         # The program's addresses were planned with these in place. Among its own tensors, they would split the gaps.
-        self._places = [torch.empty(n, dtype=torch.uint8, device=device) for n in coming][::-1]
+        self._places = [empty((nbytes // dtype.itemsize,), (1,), dtype) for nbytes, dtype in coming][::-1]
         existing = {slot: self._slots[slot] for slot, _ in guess.values}
         if any(bool(guess.program.graph.slots[slot].held) != bool(value.stored) for slot, value in existing.items()):
             return None
@@ -168,17 +172,22 @@ class HeadStart:
         return self._runner
 
     def after_whole(self, tensor: Tensor) -> None:
-        """An operator that ran at once has made it. The sweeps are dropped if they have not left room for that."""
-        guess, wholes, nbytes = self.guess, self._wholes, storage.storage_of(tensor).nbytes()
-        wholes += [nbytes] * (nbytes > SMALL)
-        self._most = max(self._most, real := self._ledger.real.total() + nbytes)
+        """An operator that ran at once has made it."""
+        if (place := self.place_for(storage.storage_of(tensor).nbytes(), tensor.dtype)) is not None:
+            dispatch.under(None, storage.move, tensor, place)
+
+    def place_for(self, nbytes: int, dtype: torch.dtype) -> Tensor | None:
+        """The memory that was set aside for a whole tensor. The sweeps are dropped if they have left it no room."""
+        guess, wholes, is_large = self.guess, self._wholes, nbytes > SMALL
+        if is_large:
+            wholes.append((nbytes, dtype))
+        if (real := self._ledger.real.total() + nbytes) > self._most:
+            self._most = real
         if guess is None:
-            return
-        unexpected = nbytes > SMALL and guess.wholes[len(wholes) - 1 : len(wholes)] != (nbytes,)
-        if unexpected or real > guess.real + SMALL:
+            return None
+        if (is_large and guess.wholes[len(wholes) - 1 : len(wholes)] != (wholes[-1],)) or real > guess.real + SMALL:
             self.drop()
-        elif nbytes > SMALL and self._places:
-            dispatch.under(None, storage.move, tensor, self._places.pop())
+        return self._places.pop() if is_large and self._places else None
 
     def is_running(self, work: Work, program: Program) -> bool:
         """Whether the sweeps are that program's, on that work's bindings and values."""
@@ -192,7 +201,7 @@ class HeadStart:
         """That costs the stored values which its sweeps have used up."""
         runner, slots = self._runner, self._slots
         self.guess, self._runner, self.bindings, self._slots, self._places = None, None, [], {}, []
-        if runner is None:
+        if runner is None or not slots:
             return
         done: list[Code] = [*runner.program.sweeps[: runner.done + 1]]
         freed = runner.program.plan.frees.union(*(code.sweep.frees for code in done))

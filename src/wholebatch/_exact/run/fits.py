@@ -60,8 +60,9 @@ def _has_a_fast_path(module: nn.Module) -> bool:
     return isinstance(module, nn.TransformerEncoder) and not module.training and module.use_nested_tensor
 
 
-def _is_compiled(module: nn.Module) -> bool:
-    return patches.is_compiled(module) or isinstance(module, torch.jit.ScriptModule)
+def _has_compiled(modules: list[nn.Module]) -> bool:
+    kinds = set(map(type, modules))
+    return patches.any_compiled(modules) or any(issubclass(kind, torch.jit.ScriptModule) for kind in kinds)
 
 
 def _state(module: nn.Module) -> Hashable:
@@ -78,8 +79,9 @@ def describe(module: nn.Module, method: Hashable, args: Any, kwargs: dict[str, A
     tensors = tensors_of((args, kwargs))
     sizes = [(x.numel() if x.is_nested else x.shape, x.dtype, x.device, x.requires_grad) for x in tensors]
     parts = internals.modules_of([module])
-    opaque = compiled or _is_compiled(module) or any(map(_has_a_fast_path, parts))
-    unseen = opaque or any(map(_is_compiled, parts))
+    has_encoders = any(issubclass(kind, nn.TransformerEncoder) for kind in set(map(type, parts)))
+    opaque = compiled or _has_compiled([module]) or (has_encoders and any(map(_has_a_fast_path, parts)))
+    unseen = opaque or _has_compiled(parts)
     common = (
         id(module),
         method,

@@ -34,6 +34,7 @@ from wholebatch._exact.run.values import Binding, Value
 from wholebatch._torch import internals, storage
 
 _TOKEN, _BYSTANDER = "_wholebatch_counted", "_wholebatch_bystander"
+_Unmade = nn.parameter.UninitializedTensorMixin  # a lazy module's
 _MOST_GRAPHS = 128
 _MOST_BACKWARDS = 16  # of about a MiB each
 _MOST_STEPS = 24  # of a few MiB each, once they have come three times
@@ -141,16 +142,16 @@ class Ledger:
         if not self.awaits_backward:
             graphs.step += 1
             modules = internals.modules_of(models)
-            parameters = [p for p in internals.members_of(modules, "_parameters") if not nn.parameter.is_lazy(p)]
-            trained = [(p.numel(), p.itemsize) for p in parameters if p.requires_grad]
-            self._reset(gradients := sum(numel * size for numel, size in trained))
-            self.weights, self.learners = {numel for numel, _ in trained}, len(trained)
+            parameters = [p for p in internals.members_of(modules, "_parameters") if not isinstance(p, _Unmade)]
+            trained = [p for p in parameters if p.requires_grad]
+            sizes = [p.numel() * p.itemsize for p in trained]
+            self._reset(gradients := sum(sizes))
+            self.weights, self.learners = {p.numel() for p in trained}, len(trained)
             self.device = next((p.device for p in parameters if not p.is_cpu), device)
             self.allowance.begin(self.device, gradients)
             # A step that adds to them needs a second set, which only a small one can find within the budget.
             kept = sum(p.numel() * p.itemsize for p in parameters if p.is_cuda and p.is_leaf and p.grad is not None)
             small = budget is not None and 4 * kept <= (budget.nbytes or self.allowance.customary)
-            sizes = (numel * size for numel, size in trained)
             self.reservation.open(self.device, kept, budget is not None and budget.is_auto, sizes, on_top=not small)
             for token, nbytes in self.fits.begin():
                 self.real.add(token, nbytes)
@@ -258,8 +259,11 @@ class Ledger:
             token.shared = Token()
             setattr(memory, _TOKEN, token)
             self.real.add(token.shared, nbytes, gradient)
-            self.largest = max(self.largest, nbytes * (not gradient))
-        if unsplit and token not in self.unsplit:
+            if nbytes > self.largest and not gradient:
+                self.largest = nbytes
+        elif token in self.unsplit:
+            return
+        if unsplit:
             self.unsplit.add(token, nbytes, gradient)
 
     def count_as_stored(self, tensor: Tensor, value: Value) -> None:
@@ -277,10 +281,11 @@ class Ledger:
         """It was made during the step, from nothing of the step's: the loss's targets, or else the next batch."""
         setattr(storage.storage_of(tensor), _BYSTANDER, self._step)
 
-    def adopt(self, tensor: Tensor) -> None:
-        """The step has read it."""
-        if getattr(storage.storage_of(tensor), _BYSTANDER, None) is self._step:
+    def adopt(self, tensor: Tensor) -> bool:
+        """The step has read it. Returns whether it `is_counted`."""
+        if getattr(memory := storage.storage_of(tensor), _BYSTANDER, None) is self._step:
             self.count(tensor, False)
+        return (token := getattr(memory, _TOKEN, None)) is not None and token in self.unsplit
 
     def count_shared(self, source: Tensor, copy: Tensor) -> None:
         """A lazy copy keeps the memory of `source` counted."""

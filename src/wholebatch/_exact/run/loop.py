@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
-from itertools import chain
+from itertools import chain, compress, count, islice
 from traceback import walk_tb
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -36,6 +36,7 @@ class Body(NamedTuple):
 class Compiled(NamedTuple):
     flags: flags.Flags
     bodies: dict[Region, Body]
+    summing: tuple[int, ...]  # the kernels whose sums are wanted
 
 
 _programs: weakref.WeakKeyDictionary[Program, dict[int, Compiled]] = weakref.WeakKeyDictionary()
@@ -54,14 +55,16 @@ def _compiled(program: Program, code: Code) -> Compiled:
         text, constants, operators = source_of(code, lines, program.layouts, usual)
         # A copy of the code, in which Python remembers where this function's own names are.
         bodies[key] = Body(FunctionType(_code_of(text).replace(), helpers.NAMES | constants), operators)
-    return Compiled(usual, {region: bodies[id(lines)] for region, lines in code.bodies.items()})
+    wanted = ([x for total in kernel.totals for x in total.results if x.slot is not None] for kernel in code.kernels)
+    summing = tuple(compress(count(), wanted))
+    return Compiled(usual, {region: bodies[id(lines)] for region, lines in code.bodies.items()}, summing)
 
 
 class Slots:
     """Where each value is while a program runs."""
 
-    def __init__(self, bindings: Sequence[Binding]) -> None:
-        self.bindings = bindings
+    def __init__(self, program: Program, bindings: Sequence[Binding]) -> None:
+        self.bindings, self.compiled = bindings, _programs.setdefault(program, {})
         self.wholes: dict[int, Tensor] = {}
         self.stored: dict[int, Microbatches] = {}
         self.offloaded: dict[int, Microbatches] = {}
@@ -76,15 +79,19 @@ class _Kernels(dict[int, Any]):
 
     def __missing__(self, number: int) -> Any:
         kernel = self._code.kernels[number]
-        running = self[number] = kernel.compiled.start(list(map(self._constant, kernel.constants)))
+        bindings, constants = self._bindings, []
+        for operand in kernel.constants:
+            if type(operand) is Number:
+                constants.append(bindings[operand.node].numbers[operand.which])
+            elif type(operand) is not Whole:
+                constants.append(operand)
+            elif operand.slot is None:
+                constants.append(bindings[operand.node].inputs[operand.read])
+            else:
+                whole = self._wholes[operand.slot]
+                constants.append(whole if operand.view is None else operand.view.of(whole))
+        running = self[number] = kernel.compiled.start(constants)
         return running
-
-    def _constant(self, operand: Whole | Number | float) -> Any:
-        if not isinstance(operand, Whole):
-            return self._bindings[operand.node].numbers[operand.which] if isinstance(operand, Number) else operand
-        if operand.slot is None:
-            return self._bindings[operand.node].inputs[operand.read]
-        return self._wholes[operand.slot] if operand.view is None else operand.view.of(self._wholes[operand.slot])
 
 
 class Loop:
@@ -93,8 +100,8 @@ class Loop:
     def __init__(
         self, program: Program, index: int, slots: Slots, transfers: Transfers, early: dict[int, Tensor]
     ) -> None:
-        code = self.code = program.sweeps[index]
-        known = _programs.setdefault(program, {})
+        code, known = program.sweeps[index], slots.compiled
+        self.code = code
         self._compiled = known.get(index) or known.setdefault(index, _compiled(program, code))
         self._slots, self._kernels = slots, _Kernels(code, slots)
         self._leaving: set[int] = set()  # still being copied off the device
@@ -147,22 +154,19 @@ class Loop:
 
     def totals(self) -> dict[int, Tensor]:
         """The sums, once every micro-batch has been added."""
-        found: dict[Any, Tensor] = {}
-        for number, kernel in enumerate(self.code.kernels):
-            if kernel.totals and any(result.slot is not None for total in kernel.totals for result in total.results):
-                found |= _finished(kernel.totals, chain.from_iterable(self._kernels[number].totals()))
-        found |= _finished(self.code.totals, map(Sum.total, self._sums))
-        found.pop(None, None)
+        found: dict[int, Tensor] = {}
+        for number in self._compiled.summing:
+            _finish(self.code.kernels[number].totals, chain.from_iterable(self._kernels[number].totals()), found)
+        if self._sums:
+            _finish(self.code.totals, map(Sum.total, self._sums), found)
         return found
 
 
-def _finished(totals: Sequence[Total], sums: Iterator[Tensor]) -> dict[int | None, Tensor]:
-    found = {}
+def _finish(totals: Sequence[Total], sums: Iterator[Tensor], found: dict[int, Tensor]) -> None:
     for call, _, results in totals:
-        tensors = [next(sums) for _ in results]
+        tensors = list(islice(sums, len(results)))
         for result, tensor in zip(results, call.finish(*tensors) if call.finish else tensors, strict=True):
-            is_a_row = tensor.dim() == 1 and len(result.view.shape) != 1  # as a row kernel gives all its sums
-            found[result.slot] = helpers.conformed(
-                tensor.view(result.view.shape) if is_a_row else tensor, result, call.name
-            )
-    return found
+            if result.slot is not None:
+                shape = result.view.shape
+                is_a_row = len(shape) != 1 and tensor.dim() == 1  # as a row kernel gives all its sums
+                found[result.slot] = helpers.conformed(tensor.view(shape) if is_a_row else tensor, result, call.name)

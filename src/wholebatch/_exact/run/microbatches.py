@@ -99,7 +99,8 @@ class Microbatches:
     def read(self, region: Region, spent: int) -> Tensor:
         """The numbers of those samples. Nobody will ask again for any before the `spent`-th."""
         (batch, start, stop), edges = region, self._edges
-        index, sample = bisect(edges, self._run // batch * start) - 1, self._run // batch
+        sample = self._run // batch
+        index = bisect(edges, sample * start) - 1
         if edges[index] == sample * start and edges[index + 1] == sample * stop:  # as it was written
             whole: Tensor = self._waiting.pop(index) if stop <= spent else self._waiting[index]
             return whole

@@ -24,7 +24,7 @@ class Runner:
     """
 
     def __init__(self, program: Program, bindings: Sequence[Binding], offloader: Offloader) -> None:
-        self.program, self.slots, self._offloader = program, Slots(bindings), offloader
+        self.program, self.slots, self._offloader = program, Slots(program, bindings), offloader
         self.done = 0  # sweeps
         self.joined: dict[int, Tensor] = {}
         self.offloaded = 0  # bytes, on their way out and back
@@ -127,6 +127,8 @@ class Runner:
 
     def _sweep(self, code: Code, transfers: Transfers) -> None:
         sweep, slots, layouts = code.sweep, self.slots, self.program.layouts
+        if code.is_empty and not transfers.are_planned:
+            return self._free(sweep)
         loop, self._begun = self._begun or self._loop(transfers), None
         if sweep.batch:
             for region in code.bodies:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from contextlib import suppress
+from operator import attrgetter
 from typing import NamedTuple
 
 from torch import Tensor
@@ -16,6 +17,8 @@ from wholebatch._exact.lower.program import Load, Program
 from wholebatch._exact.plan.plans import Plan, Sweep, most_offloaded
 from wholebatch._exact.run.microbatches import Microbatches
 from wholebatch._exact.run.offload import Copy, Offloader
+
+_offloads = attrgetter("offloads")
 
 
 class _Fetch(NamedTuple):
@@ -52,9 +55,7 @@ class Transfers:
             if type(load) is Load and load.fetches
         }
         self._wanted = deque(self._regions)
-        self.are_planned = bool(self._wanted or plan.offloads or offloaded) or any(
-            sweep.offloads for sweep in plan.sweeps
-        )
+        self.are_planned = bool(self._wanted or plan.offloads or offloaded) or any(map(_offloads, plan.sweeps))
 
     def reserve(self, plan: Plan, offloader: Offloader) -> None:
         stages: list[Plan | Sweep] = [plan, *plan.sweeps]

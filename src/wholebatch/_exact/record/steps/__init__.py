@@ -76,4 +76,5 @@ def _key(recorder: Recording, func: Any, tensors: list[Tensor]) -> Hashable:
     memory = ledger.allowance.limit(0) if scope.options.budget else 0, ledger.gradients, ledger.real.total()
     nodes = scope.trace.first and regions.clock() - scope.trace.first
     sizes = [None if x.is_nested else x.shape for x in tensors]
-    return func, *sizes, scope.options, memory, nodes, progress.of(scope), torch.is_grad_enabled(), backends.state()
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), backends.state()
+    return func, *sizes, scope.options, memory, nodes, progress.of(scope), modes

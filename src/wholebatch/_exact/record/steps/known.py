@@ -43,6 +43,13 @@ class KnownOperator(NamedTuple):
     after: Position
 
 
+class Coming(NamedTuple):
+    """A lazy tensor that an operator will return."""
+
+    base: int | None  # the first on its storage, if it is a view
+    arguments: tuple[Any, ...]  # for `storage.reinterpreted` if so, and otherwise for `storage.without_storage`
+
+
 class Output(NamedTuple):
     """Where the program leaves a value."""
 
@@ -73,7 +80,8 @@ class KnownStep:
     operators: list[KnownOperator]
     calls: list[Deferred]
     repeatable: set[int]  # the calls that were made inside an `autograd.Function`
-    storages: list[int]  # for each lazy tensor
+    lazy_tensors: list[Coming]
+    storages: list[int]  # for each of those
     contents: list[tuple[int, int]]  # a storage, and the value that it comes to contain
     entries: list[Any]  # the trace's, from before the first operator too
     earlier: int  # how many those are

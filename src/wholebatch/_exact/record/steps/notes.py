@@ -53,7 +53,8 @@ class StepNotes:
     def __init__(self, recorder: Recording, history: History) -> None:
         self._recorder, self._history, self._trace = weakref.ref(recorder), history, recorder.scope.trace
         self._first, self._launched, self._numbering = regions.clock(), 0, Numbering()
-        self._known = KnownStep([], [], set(), self._numbering.storages, [], [], len(self._trace.entries), None)
+        made = self._numbering.coming, self._numbering.storages
+        self._known = KnownStep([], [], set(), *made, [], [], len(self._trace.entries), None)
         self._calls, self._values, self._count = ByIdentity[int](), ByIdentity[int](), 0  # the last of the values
         self._contents: dict[int, int] = {}
         self._functions: dict[Hashable, Any] = {}

@@ -17,11 +17,13 @@ from torch import Tensor, nn
 from wholebatch._exact.graph.layout import View, view_of
 from wholebatch._exact.record.cursor import guard_for
 from wholebatch._exact.record.known import Given
-from wholebatch._exact.record.lazy import Buffer, LazyTensor, mark_of
+from wholebatch._exact.record.lazy import NOT_COMPUTED, Buffer, LazyTensor, mark_of
 from wholebatch._exact.record.recording import Recording
+from wholebatch._exact.record.steps.known import Coming
 from wholebatch._exact.record.steps.source import Source
 from wholebatch._exact.record.tracing import ByIdentity, require
 from wholebatch._exact.rules.operators import Operator
+from wholebatch._exact.run.ledger import Ledger
 from wholebatch._exact.run.values import Binding, Value
 from wholebatch._torch import flags, storage
 from wholebatch._torch.internals import tree_leaves
@@ -36,8 +38,10 @@ class Numbering:
 
     tensors: ByIdentity[int] = field(default_factory=ByIdentity)
     buffers: ByIdentity[int] = field(default_factory=ByIdentity)
+    coming: list[Coming] = field(default_factory=list)
     storages: list[int] = field(default_factory=list)  # for each tensor
-    count: int = 0  # of the storages
+    firsts: list[tuple[int, View]] = field(default_factory=list)  # the tensor that began each storage
+    is_inference: bool = field(default_factory=torch.is_inference_mode_enabled)
     guards: dict[Hashable, Any] = field(default_factory=dict)
 
 
@@ -45,7 +49,7 @@ class OperatorNotes:
     def __init__(self, recorder: Recording, numbering: Numbering) -> None:
         self._recorder, self._numbering, self.source = weakref.ref(recorder), numbering, Source()
         self._names, self._count = ByIdentity[str](), 0
-        self._lazy_tensors: list[tuple[weakref.ref[Buffer], str, View]] = []
+        self._buffers: list[weakref.ref[Buffer]] = []
         self._flags: flags.Flags = ()
         self._others: list[tuple[Any, str]] = []  # results that are not single tensors, and may depend on values
 
@@ -70,7 +74,7 @@ class OperatorNotes:
             if type(mark := mark_of(item)) is Buffer:
                 back = source.constant(self._numbering.tensors[item] - len(self._numbering.storages))
                 source.misses_if(f"{name} is None or {name} is not step.tensors[{back}]()")  # as if it had gone
-                self._lazy_tensors.append((weakref.ref(mark), name, view_of(item)))
+                self._buffers.append(weakref.ref(mark))
             else:
                 real[name] = item
         elif item is None or type(item) is bool or isinstance(item, _SETTINGS):
@@ -129,15 +133,16 @@ class OperatorNotes:
         self._flags = max(self._flags, call.flags, key=len)
         if not saved and not call.random:
             return source.add(f"step.given.append({source.constant(Given(call, (), binding.numbers, 0, 0))})")
-        inputs = ("None" if type(x) is Value else f"step.snapshot({self._names[x]}, {next(is_saved)})" for x in given)
+        snapshot = "step.snapshot({}, step.scope, False, True, {})".format
+        inputs = ("None" if type(x) is Value else snapshot(self._names[x], next(is_saved)) for x in given)
         fields = source.constant(call), f"[{', '.join(inputs)}]", source.constant(binding.numbers)
         source.add(f"step.given.append(Given({', '.join(fields)}, {'step.pending.seed' if call.random else 0}, 0))")
 
     def returned(self, result: Any) -> str:
         """The operator has ended. Returns the text for its result."""
         if self._flags:
-            read, everything = self.source.constant(flags.read), len(self._flags) > 1
-            self.source.misses_if(f"{read}({everything}) != {self.source.constant(self._flags)}")
+            read, expected = (flags.read, self._flags) if self._flags[1:] else (torch.get_default_dtype, *self._flags)
+            self.source.misses_if(f"{self.source.constant(read)}() != {self.source.constant(expected)}")
         if name := next((name for other, name in self._others if other is result), None):
             return name
         require(all(isinstance(x, Tensor | None) for other, _ in self._others for x in tree_leaves(other)))
@@ -145,7 +150,7 @@ class OperatorNotes:
 
     def buffers(self) -> list[Buffer]:
         """Those that it may have given a value."""
-        return [buffer for reference, _, _ in self._lazy_tensors if (buffer := reference()) is not None]
+        return [buffer for reference in self._buffers if (buffer := reference()) is not None]
 
     def _call(self, function: Callable[..., Any], args: Sequence[Any]) -> str:
         return f"{self.source.constant(function)}({', '.join(map(self._operand, args))})"
@@ -158,6 +163,8 @@ class OperatorNotes:
             return f"[{parts}]" if type(item) is list else f"({parts})"
         if type(item) is dict:
             return f"{{{', '.join(f'{key!r}: {self._operand(part)}' for key, part in item.items())}}}"
+        if isinstance(item, Ledger):  # which holds these notes
+            return "step.scope.ledger"
         return "step.recorder" if item is self._recorder() else self.source.constant(item)
 
     def _new_name(self) -> str:
@@ -177,21 +184,20 @@ class OperatorNotes:
         buffer, view, numbering, recorder = mark_of(tensor), view_of(tensor), self._numbering, self._recorder()
         require(type(buffer) is Buffer and buffer.value is not None and recorder and buffer.scope is recorder.scope)
         require(type(tensor) is LazyTensor and numbering.tensors.get(tensor) is None and not any(view[4:]))
-        require(tensor.is_inference() == torch.is_inference_mode_enabled())  # a replay's views follow the mode
+        require(tensor.is_inference() == numbering.is_inference)  # a replay makes them all at its first operator
         name = self._names[tensor] = self._new_name()
-        if numbering.buffers.get(buffer) is None:
-            numbering.buffers[buffer], numbering.count = numbering.count, numbering.count + 1
+        if (number := numbering.buffers.get(buffer)) is None:
+            numbering.buffers[buffer] = len(numbering.firsts)
+            numbering.firsts.append((len(numbering.storages), view))
             device, nbytes = buffer.value.layout.device, storage.storage_of(tensor).nbytes()
             described = storage.description(tuple(view.shape), view.strides, view.dtype, device, view.offset)
-            self.source.add(
-                f"{name} = step.lazy_tensor({', '.join(map(self.source.constant, (described, device, nbytes)))})"
-            )
+            numbering.coming.append(Coming(None, (described, device, nbytes, NOT_COMPUTED)))
         else:
-            bases = [(other, its) for reference, other, its in self._lazy_tensors if reference() is buffer]
-            require(bases and bases[0][1].dtype is view.dtype)
-            place = tuple(view.shape), view.strides, view.offset - bases[0][1].offset
-            self.source.add(f"{name} = step.view({bases[0][0]}, {', '.join(map(self.source.constant, place))})")
-        self._lazy_tensors.append((weakref.ref(buffer), name, view))
+            base, its = numbering.firsts[number]
+            require(buffer in self.buffers() and its.dtype is view.dtype)
+            numbering.coming.append(Coming(base, (tuple(view.shape), view.strides, view.offset - its.offset)))
+        self.source.add(f"step.tensors.append(reference({name} := step.coming.pop()))")
+        self._buffers.append(weakref.ref(buffer))
         numbering.tensors[tensor] = len(numbering.storages)
         numbering.storages.append(numbering.buffers[buffer])
         return name

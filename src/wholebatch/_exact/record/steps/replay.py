@@ -9,12 +9,11 @@ from itertools import compress, count, repeat
 from operator import is_not
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from wholebatch._exact.record import collector, recognition, repeats, snapshots, updates
 from wholebatch._exact.record.known import Given, Replay, bound
-from wholebatch._exact.record.lazy import MARK, NOT_COMPUTED, Buffer, LazyTensor, Replayed
+from wholebatch._exact.record.lazy import MARK, Buffer, LazyTensor, Replayed
 from wholebatch._exact.record.recording import Recording
 from wholebatch._exact.record.steps import progress
 from wholebatch._exact.record.steps.known import MISS, Ending, History, KnownStep, Output, Position
@@ -27,13 +26,15 @@ from wholebatch._torch import dispatch, regions, storage
 
 class StepReplay(Replayed):
     def __init__(self, recorder: Recording, history: History, known: KnownStep) -> None:
-        self.recorder, self.pending, self._scope = recorder, recorder.pending, recorder.scope
+        self.recorder, self.pending, self.scope = recorder, recorder.pending, recorder.scope
         self._history, self._known, self._trace = history, known, recorder.scope.trace
         self._first, self._done = regions.clock(), 0  # operators
         self._operators = known.operators
         self._is_usual = dispatch.plain_thread(recorder.task, recorder.scope.ledger.device)
         self.given: list[Given] = []  # for each call
         self.tensors: list[weakref.ref[Tensor]] = []
+        self.coming: list[Tensor] = []  # the lazy tensors that have yet to be returned, the next one last
+        self.snapshot = recorder.pending.snapshots.take
         self._storages: list[weakref.ref[Any]] = []
         self._start: ahead.HeadStart | None = None
         self._backward: Replay | None = None
@@ -57,18 +58,19 @@ class StepReplay(Replayed):
     # What the operators' functions call.
 
     def begin(self) -> None:
-        ledger, pending = self._scope.ledger, self.pending
+        ledger, pending = self.scope.ledger, self.pending
         pending.deferring = pending.used = True
         ledger.replay = weakref.ref(self)
         collector.slow_down(pending)
         pending.streams.note(ledger.device)
         self._trace.begin()
-        progress.restore(self._scope, self._operators[0].after.progress)
-        self._scope.note_first_call()
+        progress.restore(self.scope, self._operators[0].after.progress)
+        self.scope.note_first_call()
         ledger.allowance.recall(self._known.opening)
+        self._make_lazy_tensors()
 
     def look_ahead(self) -> None:
-        self._start = ahead.follow(self._known.calls[0].call, None, self._scope.options, self._scope.ledger)
+        self._start = ahead.follow(self._known.calls[0].call, None, self.scope.options, self.scope.ledger)
 
     def launch(self, known: int) -> None:
         """That many of the program's nodes have come."""
@@ -77,22 +79,20 @@ class StepReplay(Replayed):
             start.bindings += map(self.given.__getitem__, guess.turns[len(start.bindings) : known])
             self.pending.launch(start)
 
-    def snapshot(self, tensor: Tensor, saved: bool) -> Tensor:
-        return self.pending.snapshots.take(tensor, self._scope, False, True, saved)
-
-    def lazy_tensor(self, described: Any, device: torch.device, nbytes: int) -> Tensor:
-        tensor, memory = storage.without_storage(described, device, nbytes, NOT_COMPUTED)
-        setattr(memory, MARK, self)
-        tensor.__class__ = LazyTensor
-        self._storages.append(weakref.ref(memory))
-        self.tensors.append(weakref.ref(tensor))
-        return tensor
-
-    def view(self, base: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], further: int) -> Tensor:
-        tensor = storage.reinterpreted(base, shape, strides, further)
-        tensor.__class__ = LazyTensor
-        self.tensors.append(weakref.ref(tensor))
-        return tensor
+    def _make_lazy_tensors(self) -> None:
+        """In one loop that takes a third of the time, since little of it would stay in the caches between operators."""
+        made: list[Tensor] = []
+        for base, arguments in self._known.lazy_tensors:
+            if base is None:
+                tensor, memory = storage.without_storage(*arguments)
+                setattr(memory, MARK, self)
+                self._storages.append(weakref.ref(memory))
+            else:
+                tensor = storage.reinterpreted(made[base], *arguments)
+            made.append(tensor)
+        for tensor in made:
+            tensor.__class__ = LazyTensor
+        self.coming = made[::-1]
 
     # Leaving the step to the recorder.
 
@@ -106,20 +106,21 @@ class StepReplay(Replayed):
 
     def restore_progress(self) -> None:
         if (position := self._position) is not None:
-            progress.restore(self._scope, position.progress)
+            progress.restore(self.scope, position.progress)
 
     def _stop(self) -> None:
         if self.pending.replay is self:
-            self.pending.replay, self._scope.ledger.replay = None, lambda: None
+            self.pending.replay, self.scope.ledger.replay = None, lambda: None
 
     def catch_up(self) -> None:
         """Leaves everything as it would be if the operators so far had been recorded."""
         self.pending.unseen(self._catch_up)
 
     def _catch_up(self) -> None:
-        position, pending, scope, known = self._position, self.pending, self._scope, self._known
+        position, pending, scope, known = self._position, self.pending, self.scope, self._known
         is_first = pending.replay is self  # it is done again if Ctrl-C has left some lazy tensors out
         self._stop()
+        self.coming = []
         if position is not None and self.given:
             self._make_objects(position, is_first)
         for _, memory, tensors in self._alive():  # an operator that was interrupted has made them
@@ -127,7 +128,7 @@ class StepReplay(Replayed):
         self.given, self._start, self._backward = [], None, None
 
     def _make_objects(self, position: Position, is_first: bool) -> None:
-        pending, scope, known = self.pending, self._scope, self._known
+        pending, scope, known = self.pending, self.scope, self._known
         values: list[Value] = []
         start = self._start if scope.ledger.head_start is self._start else None
         if is_first:
@@ -194,11 +195,11 @@ class StepReplay(Replayed):
             alive.clear()
             return self._catch_up()
         self._stop()
-        progress.restore(self._scope, ending.progress)
-        self._scope.ledger.computations.append(ending.computation)
+        progress.restore(self.scope, ending.progress)
+        self.scope.ledger.computations.append(ending.computation)
         taken = self.pending.take_updates()
         for number, memory, tensors in alive:
-            Buffer(self.pending, self._scope, None, False, memory, tensors).become(_of(ending.storages[number], runner))
+            Buffer(self.pending, self.scope, None, False, memory, tensors).become(_of(ending.storages[number], runner))
         backward.take_gradients({key: _of(output, runner) for key, output in ending.gradients.items()})
         self.given, self._start, self._backward, runner = [], None, None, None
         updates.make(taken)
@@ -207,13 +208,13 @@ class StepReplay(Replayed):
 
     def _holds_more(self, ending: Ending) -> bool:
         """Than the program was planned for: Python may have kept whole tensors that it used to drop."""
-        ledger, (real, peak) = self._scope.ledger, ending.real
+        ledger, (real, peak) = self.scope.ledger, ending.real
         more = max(ledger.real.total() - real, ledger.real_peak - peak)
-        return self._scope.options.budget is not None and more > ledger.allowance.steady(ending.unsplit)
+        return self.scope.options.budget is not None and more > ledger.allowance.steady(ending.unsplit)
 
     def _run(self, ending: Ending, backward: Replay) -> Runner | None:
         """None if the program does not fit as it did, or fails. The recorder's own attempt then says why."""
-        ledger, program, given = self._scope.ledger, ending.program, [*self.given, *backward.given]
+        ledger, program, given = self.scope.ledger, ending.program, [*self.given, *backward.given]
         bindings: list[Any] = list(map(given.__getitem__, ending.calls))
         snapshots.check_for_aliases()
         with ledger.lock:
@@ -225,7 +226,7 @@ class StepReplay(Replayed):
                 if runner is None and not ledger.reservation.is_ready_for(program, ending.asked, {}):
                     return None
                 is_new = ledger.reservation.is_new(program)
-                runner = runner or Runner(program, bindings, ledger.offloader_for(self._scope.options))
+                runner = runner or Runner(program, bindings, ledger.offloader_for(self.scope.options))
                 with ledger.reservation.enforced(program, bool) if is_new else nullcontext():
                     runner.run()
             except Exception:

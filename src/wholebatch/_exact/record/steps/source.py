@@ -8,14 +8,15 @@ processor's cache. With its constants written out, a convolution's is:
         a0, a1, a2, a3, ... = args
         if a0 is None or a0 is not step.tensors[-1]() or a2 is not None or a3 != [1, 1] or ...: return MISS
         if not guard(a1) or getattr(storage_of(a1), MARK, None) is not None or flags() != (...): return MISS
-        step.given.append(Given(Call(...), [None, step.snapshot(a1, False)], (), 0, 0))
-        x2 = step.lazy_tensor({"size": (256, 64, 56, 56), ...}, cuda, 102760448)
+        step.given.append(Given(Call(...), [None, step.snapshot(a1, ...)], (), 0, 0))
+        step.tensors.append(reference(x2 := step.coming.pop()))
         return x2
 """
 
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -28,7 +29,7 @@ from wholebatch._torch import dispatch, storage
 
 Function = Callable[[Any, Any, Any], Any]
 
-_NAMES = {"MISS": MISS, "MARK": MARK, "Given": Given, "storage_of": storage.storage_of}
+_NAMES = {"MISS": MISS, "MARK": MARK, "Given": Given, "storage_of": storage.storage_of, "reference": weakref.ref}
 
 
 @functools.lru_cache(maxsize=2048)
