@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
 import wholebatch as wb
@@ -221,6 +222,36 @@ def test_small_and_large_inputs_share_windows_and_checkpoints(monkeypatch):
     for each in (layer, oracle):
         each.running_var = each.running_var + 1
     same_step(layer, oracle, pieces[0])
+
+
+@pytest.mark.usefixtures("automatic")
+def test_a_deferred_layer_makes_the_blank_moments_of_a_batch_at_once():
+    layer, oracle = pair(nn.BatchNorm2d(4), torch.float32, DEVICE)
+    wb.compat.DeferredBatchNorm.convert_deferred_batch_norm(layer, 3)
+    for sizes, blanks in (([2, 2, 2], None), ([2, 2, 2], 1), ([2, 2, 3], 2), ([3, 3, 3], 1), ([3, 2, 2], 1)):
+        pieces = skewed(sizes, 4, 2, 2, dtype=torch.float32, device=DEVICE)
+        found = launches(lambda pieces=pieces: [layer(x).sum().backward() for x in pieces])
+        assert blanks in (None, found["blank"])
+        oracle(torch.cat(pieces).double())
+        same_buffers(layer, oracle)
+
+
+@pytest.mark.usefixtures("automatic")
+@pytest.mark.parametrize("how", ["pruned", "parametrized", "a property", "an attribute"])
+def test_a_weight_that_is_not_the_registered_one_is_the_one_used(how):
+    layer, oracle = pair(nn.BatchNorm2d(4), torch.float32, DEVICE)
+    x = randn(4, 4, 2, 2)
+    layer(x), oracle(x.double())
+    for each in (layer, oracle):
+        if how == "pruned":
+            prune.custom_from_mask(each, "weight", torch.tensor([0, 1, 0, 1], device=DEVICE))
+        elif how == "parametrized":
+            parametrize.register_parametrization(each, "weight", nn.Softplus())
+        elif how == "a property":
+            each.__class__ = type("Doubled", (type(each),), {"weight": property(lambda x: 2 * x._parameters["weight"])})
+        else:
+            vars(each)["weight"] = 3 * each.weight
+    close(layer(x), oracle(x.double()))
 
 
 @pytest.mark.parametrize("device", [DEVICE])

@@ -96,11 +96,12 @@ class Layer(StockBatchNorm):
             ranks.resolve(group)
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.compiler.is_compiling() and dispatch.is_looked_on():
-            whole: Tensor = torch.overrides.handle_torch_function(Layer.forward, (), self, input)
-            return whole
-        if self.training and (y := shortcut.forward(self, input)) is not None:
-            return self._wholebatch_normalised(y)
+        if not torch.compiler.is_compiling():
+            if self.training and (y := shortcut.forward(self, input)) is not None:
+                return self._wholebatch_normalised(y)
+            if dispatch.is_looked_on():
+                whole: Tensor = torch.overrides.handle_torch_function(Layer.forward, (), self, input)
+                return whole
         mean, weight = self.running_mean, self.weight  # once, since a module's members are slow to look up
         _check_input(self, input, weight if mean is None else mean)
         mask = None if self._wholebatch.masking is None else _mask(self._wholebatch, input)

@@ -17,7 +17,7 @@ _stock_pauses: list[nn.Module] = []
 
 
 def is_paused(layer: nn.Module) -> bool:
-    return layer in _stock_pauses or (isinstance(layer, Layer) and layer._wholebatch.pending.paused)
+    return layer in _stock_pauses or (isinstance(layer, Layer) and layer._wholebatch.pending.paused > 0)
 
 
 @contextmanager

@@ -29,7 +29,7 @@ class Pending:
     def __init__(self) -> None:
         self._pieces: list[Tensor] = []
         self._forwards = 0
-        self._pauses = 0
+        self.paused = 0  # by so many blocks
         self._opening: weakref.ref[Opening] | None = None
         self._target: Tensor | None = None  # the running mean that the open window is pooling for
         self.lock = threading.RLock()
@@ -61,21 +61,22 @@ class Pending:
     def buffers_replaced(self) -> None:
         self._target = None
 
-    @property
-    def paused(self) -> bool:
-        return self._pauses > 0
-
     @contextmanager
     def pause(self) -> Iterator[None]:
-        self._pauses += 1
+        self.paused += 1
         try:
             yield
         finally:
-            self._pauses -= 1
+            self.paused -= 1
 
     def forwards(self) -> int:
         self.in_window()
         return self._forwards
+
+    @property
+    def has_pieces(self) -> bool:
+        """Just after `in_window` has been asked."""
+        return bool(self._pieces)
 
     def pieces(self) -> list[Tensor]:
         self.in_window()

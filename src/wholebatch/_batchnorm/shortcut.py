@@ -15,13 +15,13 @@ from torch import Tensor
 from wholebatch._batchnorm import normalise
 from wholebatch._kernels import backends
 from wholebatch._kernels.checked import Call, checked
-from wholebatch._kernels.moments import merge_pieces
+from wholebatch._kernels.moments import MOST_PIECES, merge_pieces
 from wholebatch._torch import internals
 
 
 def forward(layer: Any, x: Tensor) -> Tensor | None:
-    """None, with nothing done, if the call needs the general path."""
-    if torch.compiler.is_compiling() or type(x) is not Tensor or not internals.is_plain_eager():
+    """None, with nothing done, if the call needs the general path. It is never to be compiled."""
+    if type(x) is not Tensor or not internals.is_plain_eager():
         return None
     tracker, eps = layer._wholebatch, layer.eps
     settings, pending = tracker.settings, tracker.pending
@@ -30,7 +30,7 @@ def forward(layer: Any, x: Tensor) -> Tensor | None:
     triton = backends.triton_for(x.device)
     if triton is None and not (x.is_cpu and backends.get_backend() == "native"):
         return None
-    tensors = x, layer.weight, layer.bias, layer.running_mean, layer.running_var, layer.num_batches_tracked
+    tensors = x, *internals.tensors_of_a_layer(layer)
     # A checkpoint's recomputation may take the general path, and must then save the same tensors.
     is_small = triton is not None and x.nbytes <= triton.stock_call.SMALL and not internals.has_saved_tensor_hooks()
     stock = is_small and backends.is_automatic() and triton.stock_call.checked(tensors, tracker.last_call)
@@ -41,14 +41,14 @@ def forward(layer: Any, x: Tensor) -> Tensor | None:
     if x.is_cuda and torch.cuda.is_current_stream_capturing():  # see `graphs`
         return None
     is_alone = settings.chunks == 1 and not in_window
-    if is_alone and pending.pieces():  # left by a deferred layer, to be merged with these
+    if is_alone and pending.has_pieces:  # left by a deferred layer, to be merged with these
         return None
     try:
         internals.check_rank(layer, x)
     except ValueError:
         return None
     if stock:
-        y, moments = stock.normalised(x, tensors[1], tensors[2], eps)
+        y, moments = stock.normalised(x, tensors[1], tensors[2], eps, min(settings.chunks or 1, MOST_PIECES))
     else:
         found: list[Tensor] = []  # a second result would cost autograd more
         y, moments = _Fused.apply(x, tensors[1], tensors[2], (call, eps, found)), found[0]
@@ -56,7 +56,7 @@ def forward(layer: Any, x: Tensor) -> Tensor | None:
         with pending.lock:
             if is_alone:
                 call.update(moments, layer.momentum)
-            elif due := tracker.add(moments):
+            elif due := pending.add(moments, None if in_window else settings.chunks):
                 call.update(merge_pieces(due), layer.momentum)
     return y  # type: ignore[no-any-return]
 

@@ -6,6 +6,7 @@ the form that fused kernels give and `running_var` takes. The count is a row so 
 """
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from wholebatch._kernels import backends
 from wholebatch._kernels.channels import widest
 
 MOST_PIECES = 32  # that wait. Waiting costs no operator, so they are merged only when there are so many
+_device = attrgetter("device")
 
 
 def merge(pieces: Tensor) -> Tensor:
@@ -56,8 +58,9 @@ def merge_layers(layers: Sequence[Sequence[Tensor]], widths: Sequence[int], devi
 
 def merge_pieces(pieces: list[Tensor]) -> Tensor:
     """One layer's, on the device of the latest."""
-    device = pieces[-1].device
-    return merge(torch.stack([_on(device, piece) for piece in pieces], 1))
+    if len(set(map(_device, pieces))) > 1:
+        pieces = [_on(pieces[-1].device, piece) for piece in pieces]
+    return merge(torch.stack(pieces, 1))
 
 
 def pile(pieces: list[Tensor], new: Tensor) -> list[Tensor]:

@@ -6,6 +6,7 @@ There the device waits for the host, and a Python `autograd.Function` costs that
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,9 +15,10 @@ from torch import Tensor
 from wholebatch._kernels import triton_statistics
 from wholebatch._kernels.fused.launch import INTERPRETED, Launch, pointer
 from wholebatch._kernels.operands import is_allocated
-from wholebatch._torch import internals, storage
+from wholebatch._torch import cuda, internals, storage
 
 SMALL = 2**25  # bytes. On an H100 our kernels save 1.6 µs a MB, and cost its host some 60 µs more than this path
+_address = pointer if INTERPRETED else Tensor.data_ptr  # of moments, which no snapshot shares
 
 
 def checked(tensors: tuple[Any, ...], last: Any) -> StockCall | None:
@@ -35,7 +37,7 @@ def checked(tensors: tuple[Any, ...], last: Any) -> StockCall | None:
 
 
 class StockCall:
-    """On a GPU it holds no tensor. Its addresses serve only the forward for which `checked` has just returned it."""
+    """On a GPU it holds no tensor of the layer's. Its addresses serve only the forward that has just `checked` it."""
 
     def __init__(self, tensors: tuple[Any, ...], blanker: Launch, updaters: dict[torch.dtype, Any]) -> None:
         x, width = tensors[0], tensors[0].shape[1]
@@ -44,15 +46,30 @@ class StockCall:
         self._buffers = tensors[3:] if INTERPRETED else self.places
         self._width, self._count = width, float(x.numel() // width)
         self._programs, self._empty = -(-3 * width // triton_statistics.BLANKED), storage.allocator_on(x.device)
+        self._device, self._blanks = x.device.index, dict[int, Iterator[Tensor]]()  # by the stream that has made them
 
-    def normalised(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        """With stock's autograd node, and the moments."""
+    def _blank(self, coming: int) -> Tensor:
+        """One launch makes those for so many forwards."""
+        width, stream = self._width, 0 if INTERPRETED else cuda.raw_stream(self._device)
+        if (left := self._blanks.get(stream)) and (moments := next(left, None)) is not None:
+            return moments
+        blanks = self._empty((coming, 3, width), (3 * width, width, 1), torch.float32)
+        self._blanker(self._programs, coming, _address(blanks), self._count, width)
+        moments, *others = blanks.unbind()
+        self._blanks = {stream: iter(others)}
+        return moments
+
+    def normalised(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, coming: int) -> tuple[Tensor, Tensor]:
+        """With stock's autograd node, and the moments. So many forwards, this one among them, are `coming`."""
         width, view = self._width, storage.reinterpreted
-        moments = self._empty((3, width), (width, 1), torch.float32)
-        self._blanker(self._programs, 1, pointer(moments), self._count, width)
+        if coming == 1:
+            moments = self._empty((3, width), (width, 1), torch.float32)
+            self._blanker(self._programs, 1, _address(moments), self._count, width)
+        else:
+            moments = self._blank(coming)
         mean, variance = view(moments, (width,), (1,), width), view(moments, (width,), (1,), 2 * width)
         return torch.batch_norm(x, weight, bias, mean, variance, True, 1.0, eps, internals.uses_cudnn()), moments
 
     def update(self, moments: Tensor, momentum: float | None) -> None:
         rate = float(momentum or 0), int(momentum is None)
-        self._updaters[moments.dtype](1, 1, *self._buffers, pointer(moments), *rate, self._width, self._width)
+        self._updaters[moments.dtype](1, 1, *self._buffers, _address(moments), *rate, self._width, self._width)

@@ -6,9 +6,9 @@ import triton.language as tl
 
 @triton.jit
 def blank(moments: tl.tensor, count: tl.tensor, C: tl.tensor, NUMBERS: tl.constexpr) -> None:
-    """As `portable.blank_moments`, in one launch."""
+    """As `portable.blank_moments`, in one launch. The grid's second size is how many, end to end."""
     at = tl.program_id(0) * NUMBERS + tl.arange(0, NUMBERS)
-    tl.store(moments + at, tl.where(at < C, count, 0.0), at < 3 * C)
+    tl.store(moments + tl.program_id(1) * 3 * C + at, tl.where(at < C, count, 0.0), at < 3 * C)
 
 
 @triton.jit

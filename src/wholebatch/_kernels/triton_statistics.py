@@ -31,9 +31,9 @@ def _blanker(device: torch.device) -> Launch:
 
 
 def _check_blank(kernel: Launch, device: torch.device) -> Tensor:
-    moments = torch.ones(4, 600, dtype=torch.float32, device=device)
-    kernel(2, 1, moments, 7.0, 600)
-    expected = torch.tensor([[7], [0], [0], [1]], dtype=torch.float32, device=device).expand(4, 600)
+    moments = torch.ones(7, 600, dtype=torch.float32, device=device)
+    kernel(2, 2, moments, 7.0, 600)
+    expected = torch.tensor([[7], [0], [0]] * 2 + [[1]], dtype=torch.float32, device=device).expand(7, 600)
     return check.differing(moments, expected, 1e-6)
 
 

@@ -240,6 +240,29 @@ def has_backend(group: Any, device: torch.device) -> bool:
     return not group._device_types or device.type in {known.type for known in group._device_types}
 
 
+_AFFINE, _RUNNING = ("weight", "bias"), ("running_mean", "running_var", "num_batches_tracked")
+_MEMBERS = frozenset(_AFFINE + _RUNNING)
+_affine, _running = operator.itemgetter(*_AFFINE), operator.itemgetter(*_RUNNING)
+_looked_up = operator.attrgetter(*_AFFINE, *_RUNNING)
+
+
+@functools.lru_cache(maxsize=256)
+def _looks_in_its_tables(kind: Any) -> bool:
+    is_usual = (kind.__getattr__, kind.__getattribute__) == (nn.Module.__getattr__, nn.Module.__getattribute__)
+    return is_usual and _MEMBERS.isdisjoint(dir(kind))
+
+
+def tensors_of_a_layer(layer: _BatchNorm) -> tuple[Any, ...]:
+    """Its weight, bias and three buffers. As attributes, each is found only after a failure and a Python call."""
+    own, kind = vars(layer), type(layer)
+    if _looks_in_its_tables(kind) and own.keys().isdisjoint(_MEMBERS):
+        try:
+            return (*_affine(own["_parameters"]), *_running(own["_buffers"]))
+        except KeyError:
+            pass
+    return _looked_up(layer)
+
+
 def check_rank(layer: _BatchNorm, x: Tensor) -> None:
     layer._check_input_dim(x)
 
