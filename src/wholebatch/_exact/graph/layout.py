@@ -96,6 +96,7 @@ class View(NamedTuple):
         return storage.with_flags(tensor, self.conjugate, self.negative) if self.conjugate or self.negative else tensor
 
 
+@functools.lru_cache(maxsize=1024)
 def _agree(shape: Sizes, first: Sizes, second: Sizes) -> bool:
     return all(size == 1 or a == b for size, a, b in zip(shape, first, second, strict=False))
 

@@ -118,10 +118,13 @@ class HeadStart:
         """It will `see` the calls that a replay has given it. Its runner has the same list."""
         del self.bindings[len(self.guess.bindings) if self.guess else 0 :]
 
+    def has_begun(self, program: Program) -> bool:
+        return self._runner is not None and self._runner.program is program
+
     def hand_over(self, program: Program, guess: Guess | None, bindings: list[Any]) -> Runner | None:
         """For a replay that has ended in that program: the runner that has begun it, if one has."""
         runner, self._places = self._runner, []
-        if runner is None or runner.program is not program or self.guess is not guess:
+        if not self.has_begun(program) or self.guess is not guess:
             self.drop()
             return None
         self.bindings[:] = bindings

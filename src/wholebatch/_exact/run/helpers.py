@@ -38,8 +38,8 @@ def cropped(tile: Tensor, layout: Layout, held: Region, wanted: Region) -> Tenso
     """As (outer, numbers)."""
     run = layout.numel // layout.outer
     first, each = run // held.batch * held.start, run // wanted.batch
-    length, offset = tile.numel() // layout.outer, tile.storage_offset() + each * wanted.start - first
-    return tile.as_strided((layout.outer, each * (wanted.stop - wanted.start)), (length, 1), offset)
+    shape, length = (layout.outer, each * (wanted.stop - wanted.start)), tile.numel() // layout.outer
+    return storage.restrider_on(layout.device)(tile, shape, (length, 1), each * wanted.start - first)
 
 
 def results_of(returned: Any) -> Sequence[Any]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from wholebatch._exact.graph.layout import Layout, Region, flat
 from wholebatch._exact.run.offload import Copy, Offloader, Waiting
+from wholebatch._torch.storage import restrider_on
 
 
 class _Staged(NamedTuple):
@@ -55,18 +56,19 @@ class Microbatches:
 
     def packed(self, microbatch: Tensor) -> Tensor:
         """What to `send` for it."""
-        return self._swapped(microbatch, self._layout.outer, -1)
+        return self._swapped(microbatch, packs=True)
 
     def unpacked(self, fetched: Tensor) -> Tensor:
-        return self._swapped(fetched, -1, self._layout.outer)
+        return self._swapped(fetched, packs=False)
 
-    def _swapped(self, tensor: Tensor, first: int, second: int) -> Tensor:
+    def _swapped(self, tensor: Tensor, *, packs: bool) -> Tensor:
         layout = self._layout
         if self._outer == layout.outer:
             return tensor
-        return (
-            flat(tensor).view(first, second, layout.numel // layout.outer // layout.batch).transpose(0, 1).contiguous()
-        )
+        row = layout.numel // layout.outer // layout.batch
+        rows = tensor.numel() // layout.outer // row
+        first, second = (layout.outer, rows) if packs else (rows, layout.outer)
+        return restrider_on(layout.device)(tensor, (second, first, row), (row, second * row, 1), 0).contiguous()
 
     def send(self, microbatch: Tensor) -> Copy:
         """Appends it, off the device."""
@@ -104,13 +106,9 @@ class Microbatches:
         if edges[index] == sample * start and edges[index + 1] == sample * stop:  # as it was written
             whole: Tensor = self._waiting.pop(index) if stop <= spent else self._waiting[index]
             return whole
-        parts, outer = self._parts(region, spent), self._outer
-        found: Tensor = parts[0][0]
-        first, after = parts[0][2:]
-        if len(parts) == outer == 1:
-            return found.as_strided((after - first,), (1,), found.storage_offset() + first)
-        rows = [flat(found).view(outer, length)[:, first:after] for found, length, first, after in parts]
-        return (torch.cat(rows, 1) if len(rows) > 1 else rows[0]).contiguous().view(-1)
+        parts, outer, restrided = self._parts(region, spent), self._outer, restrider_on(self._layout.device)
+        rows = [restrided(found, (outer, after - first), (length, 1), first) for found, length, first, after in parts]
+        return torch.cat(rows, 1) if len(rows) > 1 else rows[0].contiguous()
 
     def fetch(self, region: Region, spent: int) -> tuple[Tensor, list[Copy]]:
         """The same from off the device, once those copies have ended."""

@@ -18,7 +18,7 @@ from wholebatch._exact.plan.plans import Plan, Sweep, most_offloaded
 from wholebatch._exact.run.microbatches import Microbatches
 from wholebatch._exact.run.offload import Copy, Offloader
 
-_offloads = attrgetter("offloads")
+_offloads, _batch = attrgetter("offloads"), attrgetter("batch")
 
 
 class _Fetch(NamedTuple):
@@ -110,8 +110,7 @@ class Transfers:
     def _fetch_ahead(self) -> None:
         while self._wanted:
             fetch = self._wanted[0]
-            until = self._sweeps[self._index : fetch.sweep + 1]
-            if any(sweep.batch for sweep in until[1:-1]):
+            if any(map(_batch, (until := self._sweeps[self._index : fetch.sweep + 1])[1:-1])):
                 return
             (batch, start, stop), source = self._regions[fetch][0], self._source(fetch)
             nbytes = self._layouts[fetch.number].nbytes // batch * (stop - start)

@@ -30,6 +30,11 @@ def _totaller(name: str, device: torch.device) -> Launch:
     return launch.launcher(function, signature, device, LANES=THREADS // _TOTAL_CHANNELS, CHANNELS=_TOTAL_CHANNELS)
 
 
+@functools.lru_cache(maxsize=1024)
+def _other_grid(sizes: Sizes, positions: int, tile: Tile, parts: int, samples: int) -> tuple[int, int, tuple[int, ...]]:
+    return grid_for(sizes._replace(positions=positions), tile, parts, samples)
+
+
 class Compiled:
     """A formula with one tile, for all sizes."""
 
@@ -126,12 +131,11 @@ class Run:
             if (narrow := kernel.narrow()) is None:
                 return self._through_copies(samples, tensors)
             compiled = narrow
-        if kernel.by_rows:
-            sizes = sizes._replace(positions=tensors[-1].numel() // (samples * sizes.channels))
         if samples == sizes.samples and compiled is kernel.compiled and not kernel.by_rows:
             blocks, parts, rest = kernel.grid
         elif 0 <= samples <= sizes.samples:
-            blocks, parts, rest = grid_for(sizes, compiled.tile, kernel.parts, samples)
+            positions = tensors[-1].numel() // (samples * sizes.channels) if kernel.by_rows else sizes.positions
+            blocks, parts, rest = _other_grid(sizes, positions, compiled.tile, kernel.parts, samples)
         else:
             raise WholebatchError(f"a kernel for up to {sizes.samples} samples was given {samples}.")
         if blocks and parts:

@@ -38,6 +38,7 @@ class StepReplay(Replayed):
         self._storages: list[weakref.ref[Any]] = []
         self._start: ahead.HeadStart | None = None
         self._backward: Replay | None = None
+        self._runner: Runner | None = None  # that has run the whole step, whose results are yet to be handed out
 
     def follow(self, func: Any, args: Any, kwargs: dict[str, Any] | None) -> Any:
         """The operator's results, or `MISS`."""
@@ -120,7 +121,7 @@ class StepReplay(Replayed):
         position, pending, scope, known = self._position, self.pending, self.scope, self._known
         is_first = pending.replay is self  # it is done again if Ctrl-C has left some lazy tensors out
         self._stop()
-        self.coming = []
+        self.coming, self._runner = [], None
         if position is not None and self.given:
             self._make_objects(position, is_first)
         for _, memory, tensors in self._alive():  # an operator that was interrupted has made them
@@ -181,9 +182,12 @@ class StepReplay(Replayed):
         return [given.seed for given in self.given if given.call.random]
 
     def attach(self, backward: Replay) -> None:
-        """That pass has taken its real tensors."""
+        """That pass has taken its real tensors, so the device can work while autograd goes through its nodes."""
         backward.bind()
-        self._backward = backward
+        self._backward, ending, start = backward, self._known.ending, self._start
+        assert ending is not None
+        if start is not None and start.has_begun(ending.program) and not self._holds_more(ending):
+            self._runner = self._run(ending, backward)
 
     def finish(self) -> None:
         """After the last node of backward, computes the whole step. If it cannot, it catches up."""
@@ -191,7 +195,8 @@ class StepReplay(Replayed):
         assert ending is not None
         assert backward is not None
         alive = list(self._alive())
-        if {number for number, _, _ in alive} != ending.storages.keys() or not (runner := self._run(ending, backward)):
+        is_as_before = {number for number, _, _ in alive} == ending.storages.keys()
+        if not (runner := is_as_before and (self._runner or self._run(ending, backward))):
             alive.clear()
             return self._catch_up()
         self._stop()
@@ -201,7 +206,7 @@ class StepReplay(Replayed):
         for number, memory, tensors in alive:
             Buffer(self.pending, self.scope, None, False, memory, tensors).become(_of(ending.storages[number], runner))
         backward.take_gradients({key: _of(output, runner) for key, output in ending.gradients.items()})
-        self.given, self._start, self._backward, runner = [], None, None, None
+        self.given, self._start, self._backward, self._runner, runner = [], None, None, None, None
         updates.make(taken)
         self._history.has_ended()
         self.pending.settled()

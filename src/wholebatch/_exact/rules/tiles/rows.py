@@ -33,7 +33,7 @@ def _among(first: int, step: int, count: int) -> Span:
 
 
 def _put(whole: Tensor, tile: Tile, key: str, part: Tensor, first: int, step: int) -> Tensor:
-    low, high = tile.spans[key, None](tile.start, tile.stop)
+    low, high = tile.spans[key, None]
     if low < high:
         at = first + low * step - tile.start
         place = whole[(*[slice(None)] * tile.axis, slice(at, at + (high - low - 1) * step + 1, step))]
@@ -63,7 +63,7 @@ def _cat(step: Step) -> Placement:
         spans[position], first = _among(first, 1, x.shape[axis]), first + x.shape[axis]
 
     def compute(tile: Tile, tensors: list[Tensor], **_: Any) -> Tensor:
-        parts = [(x, tile.firsts[at], *spans[at](tile.start, tile.stop)) for x, at in zip(tensors, spans, strict=True)]
+        parts = [(x, tile.firsts[at], *tile.spans[at]) for x, at in zip(tensors, spans, strict=True)]
         return torch.cat([framed(x, axis, first, low, high) for x, first, low, high in parts if low < high], axis)
 
     return cut(step, axis, first, compute, spans)

@@ -1,14 +1,13 @@
 """What the rules for tiles share.
 
 Rows 4 to 8 of a 3×3 convolution's result read rows 3 to 9 of its input: that is their *span*. Rows 0 to 4 would read
-from
--1. They are given the rows that exist, and `framed` adds the padding, which so belongs to the true border alone.
+from -1. They are given the rows that exist, and `framed` adds the padding, which so belongs to the true border alone.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,26 +19,27 @@ from wholebatch._exact.rules.step import Mixes, Rule, Step
 from wholebatch._exact.rules.step import rule as any_rule
 
 FEWEST_ROWS = 8  # in a result that is worth cutting, if its input is whole
+_MOST_TILES = 128  # that an operator remembers
 
 RULES: dict[str, Rule] = {}
 rule = partial(any_rule, table=RULES)
 
 
 class Tile(NamedTuple):
-    """The rows that are being computed, and the first row that each argument was given from."""
+    """The rows that are being computed, and for each argument the first row that it was given, and its span."""
 
     axis: int
     start: int
     stop: int
     firsts: Mapping[Position, int]
-    spans: Mapping[Position, Span]
+    spans: Mapping[Position, tuple[int, int]]
 
     def first(self, key: str) -> int:
         return self.firsts[key, None]
 
     def spanned(self, key: str, x: Tensor, fill: Any = 0) -> Tensor:
         """Exactly the rows of that argument's span."""
-        return framed(x, self.axis, self.first(key), *self.spans[key, None](self.start, self.stop), fill)
+        return framed(x, self.axis, self.firsts[key, None], *self.spans[key, None], fill)
 
 
 def row_axis(shape: Sequence[int]) -> int:
@@ -59,6 +59,8 @@ def per_axis(setting: Sequence[int] | int, count: int) -> list[int]:
 
 def framed(x: Tensor, axis: int, first: int, start: int, stop: int, fill: Any = 0) -> Tensor:
     """Rows `start` to `stop` of something of which `x` has those from `first`, and which is `fill` elsewhere."""
+    if start == first and stop - start == x.shape[axis] > 0:  # as away from the borders
+        return x
     low, high = max(start, first), min(stop, first + x.shape[axis])
     if high <= low:
         return x.new_full(with_item(x.shape, axis, stop - start), fill)
@@ -96,11 +98,15 @@ def cut(
         step.needs[position], reaches[position] = Split(axis), Reach(operands[position].shape[axis], rows, span)
     runs_stocks = is_stocks and not step.dropped
 
+    @lru_cache(maxsize=_MOST_TILES)
+    def tile_of(start: int, stop: int) -> Tile:
+        firsts = {position: reach.of(start, stop)[0] for position, reach in reaches.items()}
+        return Tile(axis, start, stop, firsts, {position: span(start, stop) for position, span in placed.items()})
+
     def run(tile: tuple[int, int], **arguments: Any) -> Any:
         if runs_stocks and tile == (0, rows):
             return stock(**arguments)
-        firsts = {position: reach.of(*tile)[0] for position, reach in reaches.items()}
-        return compute(Tile(axis, *tile, firsts, placed), **arguments)
+        return compute(tile_of(*tile), **arguments)
 
     step.target, step.changes["tile", None] = run, TILE
     return Split(axis)

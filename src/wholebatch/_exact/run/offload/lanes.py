@@ -9,12 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wholebatch._torch import allocator
+
 
 class Lane:
     """One direction of the bus. On a device with no side streams, copies go in line and every event is None."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self.stream = device, None
+        self._default = torch.cuda.default_stream(device) if allocator.is_caching(device) else None
         # On Apple's GPUs a copy that does not block can outlive its source.
         self.is_asynchronous = device.type in ("cuda", "xpu")
         if self.is_asynchronous:
@@ -22,9 +25,15 @@ class Lane:
             with suppress(RuntimeError):
                 self.stream = self._module.Stream(device)
 
+    def _current(self) -> Any:
+        """The caller's stream. Asking for it makes an object, at the cost of a launch."""
+        if self._default is not None and allocator.on_default_stream(self._device):
+            return self._default
+        return self._module.current_stream(self._device.index)
+
     def now(self) -> Any:
         """An event that follows all that has been computed so far, on the caller's stream."""
-        return None if self.stream is None else self._module.current_stream(self._device.index).record_event()
+        return None if self.stream is None else self._current().record_event()
 
     def copy(self, target: Tensor, source: Tensor, *after: Any, blocking: bool = False) -> Any:
         """Copies once those events have passed. Returns the event at which it ends."""
@@ -37,7 +46,7 @@ class Lane:
         if module.current_device() != index:
             with module.device(index):
                 return self.copy(target, source, blocking=blocking)
-        before = module.current_stream(index)
+        before = self._current()
         try:  # `with module.stream(...)` would take four times as long as the copy's launch
             module.set_stream(self.stream)
             target.copy_(source, non_blocking=not blocking)
@@ -54,7 +63,7 @@ class Lane:
     def join(self, event: Any) -> None:
         """Makes what the caller computes from now on wait for that event."""
         if event is not None:
-            self._module.current_stream(self._device.index).wait_event(event)
+            self._current().wait_event(event)
 
     def block(self, event: Any) -> None:
         """Makes the host wait for it."""
