@@ -15,6 +15,7 @@ from wholebatch._exact.graph.nodes import Graph, Node
 from wholebatch._exact.lower import program as ir
 from wholebatch._exact.lower.fusion import Group
 from wholebatch._exact.lower.operands import call_of, is_part, made_view, needs_alignment, packing, read_view, whole
+from wholebatch._exact.lower.rows.access import Access
 from wholebatch._exact.lower.rows.kernels import RowKernel
 from wholebatch._exact.plan.plans import Sweep
 from wholebatch._kernels import products
@@ -22,8 +23,10 @@ from wholebatch._torch import dispatch, flags
 
 
 class Lines:
-    def __init__(self, graph: Graph, layouts: tuple[Layout, ...], sweep: Sweep, casts: dict[int, int]) -> None:
-        self._nodes, self._layouts, self._sweep, self._casts = graph.nodes, layouts, sweep, casts
+    def __init__(
+        self, graph: Graph, layouts: tuple[Layout, ...], sweep: Sweep, casts: dict[int, int], alike: Alike
+    ) -> None:
+        self._nodes, self._layouts, self._sweep, self._casts, self._alike = graph.nodes, layouts, sweep, casts, alike
         self._sums: dict[
             tuple[int, int], int
         ] = {}  # the number of each, by its node and its place in the call's `made`
@@ -66,7 +69,7 @@ class Lines:
         made, slot = call_of(node).made[which], node.made[which]
         if slot in self._casts:
             return self._result(self._casts[slot], 0, 0)
-        return ir.Result(slot, made.layout, made_view(call_of(node), made, samples), made.result or 0)
+        return ir.Result(slot, made.layout, self._alike.made_view(node.call, which, samples), made.result or 0)
 
     def _total(self, index: int) -> ir.Total | None:
         node = self._nodes[index]
@@ -147,7 +150,7 @@ class Lines:
         read, slot = call_of(node).reads[which], node.reads[which]
         if slot is None or not is_part(read):
             return whole(index, node, which)
-        view = read_view(call_of(node), read, samples)
+        view = self._alike.read_view(node.call, which, samples)
         return ir.Part(slot, None if self._views.get(slot) == view else view)
 
     def _fused(self, group: Group, kernel: int, samples: int) -> ir.Fused:
@@ -163,10 +166,9 @@ class Lines:
         rows: RowKernel = self._nodes[index].kernel
         results = tuple(self._result(node, which, samples) for node, which, _ in rows.stored)
         self._views.update({result.slot: result.view for result in results if result.slot is not None})
-        walks = [access.walk(samples) for access in rows.accesses]
         operands: Any = tuple(given.operand for given in rows.varying)
         number = self._row_kernels.setdefault((index, sums), groups + len(self._row_kernels))
-        return ir.Rows(number, rows.kernel.sized(rows.accesses[0].rows(samples), walks), operands, results)
+        return ir.Rows(number, self._alike.sizes(rows.kernel, rows.accesses, samples), operands, results)
 
     def _operator(self, index: int, samples: int, done: set[int]) -> ir.Run | ir.Draw:
         node = self._nodes[index]
@@ -187,20 +189,10 @@ class Lines:
     def _run(self, index: int, samples: int, done: set[int]) -> ir.Run:
         node = self._nodes[index]
         call = call_of(node)
-        changes = {at: item.size * samples if type(item) is PerSample else item for at, item in call.changes}
-        tile = self._tile()
-        changes |= {at: tile[1:] for at, item in call.changes if item is TILE and tile}
-        summed = [i for i, made in enumerate(call.made) if type(made.placement) is Summed and samples]
-        sums = tuple((self._sums[index, i], call.made[i].result or 0) for i in summed if (index, i) in self._sums)
-        if not sums and call.name == "convolution_backward":  # run again for the input's gradient alone
-            changes |= {("output_mask", call.made[i].result): False for i in summed}
-        extra = [(key, None) for key, given in (("self", call.blank), ("generator", call.random)) if given]
-        places = _Places(call.arguments, changes, [*(read.position for read in call.reads), *extra])
-        operands: list[Any] = [
-            (places.of((key, None)), ir.Number(index, i))
-            for i, key in enumerate(call.numbers)
-            if (key, None) not in changes
-        ]
+        summed, tile = _summed(call) if samples else (), self._tile()
+        sums = tuple([(self._sums[index, i], call.made[i].result or 0) for i in summed if (index, i) in self._sums])
+        places = self._alike.places(call, samples, tile, bool(sums))
+        operands: list[Any] = [(place, ir.Number(index, i)) for place, i in places.numbers]
         operands += [
             (places.of(read.position), self._operand(index, i, samples))
             for i, read in enumerate(call.reads)
@@ -218,11 +210,12 @@ class Lines:
                 self._views |= {slot: results[-1].view} if slot is not None and samples else {}
         blank = (places.of(("self", None)), self._result(index, 0, samples)) if call.blank else None
         generator = places.of(("generator", None)) if call.random else None
-        given = places.function(call.target), tuple(places.arguments), tuple(operands), tuple(overwrites)
-        adds = call.name == "mm" and bool(sums) and _can_add(call)
-        aligned = tuple(places.of(read.position) for read in call.reads if needs_alignment(call, read, samples))
-        packed = tuple((places.of(x.position), order) for x in call.reads if (order := packing(call, x, samples)))
-        return ir.Run(index, call, samples, *given, blank, generator, tuple(results), sums, tile, adds, aligned, packed)
+        given = places.function, places.arguments, tuple(operands), tuple(overwrites), blank, generator, tuple(results)
+        return ir.Run(index, call, samples, *given, sums, tile, places.adds, places.aligned, places.packed)
+
+
+def _summed(call: Call) -> list[int]:
+    return [i for i, made in enumerate(call.made) if type(made.placement) is Summed] if call.sums else []
 
 
 def _can_add(call: Call) -> bool:
@@ -234,21 +227,49 @@ def _can_add(call: Call) -> bool:
 class _Places:
     """Numbers an operator's arguments. A tensor that belongs in a list gets a place of its own, after the others."""
 
-    def __init__(self, arguments: Any, changes: dict[Position, Any], filled: list[Position]) -> None:
-        named = dict(arguments)
+    def __init__(self, call: Call, samples: int, tile: Region | None, sums: bool) -> None:
+        changes = {at: item.size * samples if type(item) is PerSample else item for at, item in call.changes}
+        changes |= {at: tile[1:] for at, item in call.changes if item is TILE and tile}
+        if samples and not sums and call.name == "convolution_backward":  # run again for the input's gradient alone
+            changes |= {("output_mask", call.made[i].result): False for i in _summed(call)}
+        filled = [read.position for read in call.reads]
+        filled += [(key, None) for key, given in (("self", call.blank), ("generator", call.random)) if given]
+        named = dict(call.arguments)
         for (key, index), item in changes.items():
             named[key] = item if index is None else [*named[key][:index], item, *named[key][index + 1 :]]
         named |= {key: None for key, _ in filled if key not in named}
         self._names, self._listed = list(named), [position for position in filled if position[1] is not None]
-        self.arguments = [*named.values(), *[None] * len(self._listed)]
+        self.arguments = *named.values(), *[None] * len(self._listed)
+        direct = None if self._listed else dispatch.by_position(call.target, tuple(self._names))
+        self.function = direct or functools.partial(_by_name, dispatch.direct(call.target), self._names, self._listed)
+        self.numbers = [(self.of((key, None)), i) for i, key in enumerate(call.numbers) if (key, None) not in changes]
+        self.adds = call.name == "mm" and sums and _can_add(call)
+        self.aligned = tuple(self.of(read.position) for read in call.reads if needs_alignment(call, read, samples))
+        self.packed = tuple((self.of(x.position), order) for x in call.reads if (order := packing(call, x, samples)))
 
     def of(self, position: Position) -> int:
         listed = position[1] is not None
         return len(self._names) + self._listed.index(position) if listed else self._names.index(position[0])
 
-    def function(self, target: Callable[..., Any]) -> Callable[..., Any]:
-        direct = None if self._listed else dispatch.by_position(target, tuple(self._names))
-        return direct or functools.partial(_by_name, dispatch.direct(target), self._names, self._listed)
+
+class Alike:
+    """Remembers, while one program is lowered, what is the same in every layer."""
+
+    def __init__(self) -> None:
+        self.places, self.sizes = functools.cache(_Places), functools.cache(_sizes_of)
+        self.read_view, self.made_view = functools.cache(_read_view), functools.cache(_made_view)
+
+
+def _read_view(call: Call, which: int, samples: int) -> View:
+    return read_view(call, call.reads[which], samples)
+
+
+def _made_view(call: Call, which: int, samples: int) -> View:
+    return made_view(call, call.made[which], samples)
+
+
+def _sizes_of(kernel: Any, accesses: tuple[Access, ...], samples: int) -> Any:
+    return kernel.sized(accesses[0].rows(samples), [access.walk(samples) for access in accesses])
 
 
 def _by_name(target: Callable[..., Any], names: list[str], listed: list[Any], *arguments: Any) -> Any:

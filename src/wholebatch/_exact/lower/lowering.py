@@ -13,7 +13,7 @@ from wholebatch._exact.graph.calls import Summed
 from wholebatch._exact.graph.nodes import Graph
 from wholebatch._exact.lower import program as ir
 from wholebatch._exact.lower.fusion import Fuser
-from wholebatch._exact.lower.lines import Lines
+from wholebatch._exact.lower.lines import Alike, Lines
 from wholebatch._exact.lower.operands import call_of
 from wholebatch._exact.lower.tiles import TileLines
 from wholebatch._exact.plan import addresses
@@ -26,12 +26,12 @@ def lowered(graph: Graph, plan: Plan, gradients: int, backends: Hashable) -> ir.
     """Up to `gradients` bytes of parameter gradients may be held from the start. `backends` is only a key."""
     layouts: Any = tuple(slot.layout for slot in graph.slots)
     planned = graph.changed(plan.graph.nodes[: len(graph.nodes)])  # with its row kernels, less any forecast
-    fuser, casts = Fuser(planned), _casts_of_sums(graph, plan)
+    fuser, casts, alike = Fuser(planned), _casts_of_sums(graph, plan), Alike()
     cuts = {number: slot.held for number, slot in enumerate(graph.slots) if slot.held}
     codes = []
     for sweep in plan.sweeps:
         copied = {x for x, (each, among) in cuts.items() if each * sweep.batch < sweep.microbatch * among}
-        lines = (TileLines if sweep.tiled else Lines)(planned, layouts, sweep, casts)
+        lines = (TileLines if sweep.tiled else Lines)(planned, layouts, sweep, casts, alike)
         items = fuser.fuse(sweep, copied.union(sweep.fetches), lines.regions) if sweep.batch else sweep.nodes
         codes.append(lines.lower([x for x in items if x not in casts.values()]))
         cuts = {x: cut for x, cut in cuts.items() if x not in sweep.frees}

@@ -10,7 +10,7 @@ from wholebatch._exact.graph.nodes import Graph
 from wholebatch._exact.lower import program as ir
 from wholebatch._exact.lower.extents import Extents, extents_of, halo_flops, reads_of, rows_read
 from wholebatch._exact.lower.fusion import Group
-from wholebatch._exact.lower.lines import Lines
+from wholebatch._exact.lower.lines import Alike, Lines
 from wholebatch._exact.lower.operands import call_of, is_part, read_view, whole
 from wholebatch._exact.plan.plans import Sweep
 
@@ -20,8 +20,10 @@ def _is_same(first: Region, second: Region) -> bool:
 
 
 class TileLines(Lines):
-    def __init__(self, graph: Graph, layouts: tuple[Layout, ...], sweep: Sweep, casts: dict[int, int]) -> None:
-        super().__init__(graph, layouts, sweep, casts)
+    def __init__(
+        self, graph: Graph, layouts: tuple[Layout, ...], sweep: Sweep, casts: dict[int, int], alike: Alike
+    ) -> None:
+        super().__init__(graph, layouts, sweep, casts, alike)
         self._tiles = extents_of(graph, sweep)
         self._halo_flops = halo_flops(graph, self._tiles)
         self._region = Region(1, 0, 0)  # of the line that is being written

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -15,6 +16,14 @@ from wholebatch._exact.graph.nodes import Graph, Node, Slot
 from wholebatch._exact.plan.budget import Options
 from wholebatch._exact.run.ledger import Ledger
 from wholebatch._exact.run.values import Binding, Value
+
+
+class _Cut(NamedTuple):
+    """How a call is split."""
+
+    most: int  # samples at once
+    is_tiled: bool
+    halos: list[tuple[int, tuple[float, float]]]  # for each read that has one
 
 
 class Work:
@@ -96,7 +105,8 @@ class Work:
 
 
 def _graph(nodes: tuple[Any, ...], slots: tuple[Any, ...], joins: tuple[Any, ...]) -> Graph:
-    found = [_node(*node) for node in nodes]
+    cut_of = functools.cache(_cut_of)  # layers are alike
+    found = [_node(cut_of(*node[:2]), *node) for node in nodes]
     values = [_slot(*slot) for slot in slots]
     for number, most, backward in joins:
         layout: Layout = slots[number][0]
@@ -106,7 +116,7 @@ def _graph(nodes: tuple[Any, ...], slots: tuple[Any, ...], joins: tuple[Any, ...
 
 
 def _node(
-    call: Call, microbatch: int | None, backward: bool, ran: bool, weight_gradient_bytes: int, *numbers: int | None
+    cut: _Cut, call: Call, _: int | None, backward: bool, ran: bool, weight_gradient_bytes: int, *numbers: int | None
 ) -> Node:
     reads, made, cost, overwrites = numbers[: len(call.reads)], numbers[len(call.reads) :], call.cost, None
     for how, number in zip(call.made, made, strict=True):
@@ -114,12 +124,18 @@ def _node(
             overwrites = overwrites if how.read is None or call.random else reads[how.read]
         elif how.layout.batch:  # nobody wants it, but the kernel makes it
             cost = cost._replace(workspace=cost.workspace + how.layout.nbytes)
-    inputs, outputs = (tuple(number for number in side if number is not None) for side in (reads, made))
+    inputs = tuple([number for number in reads if number is not None]) if None in reads else reads
+    outputs = tuple([number for number in made if number is not None]) if None in made else made
     traits = call.cheap, backward, ran, call.ordered, cost, overwrites, call.role, weight_gradient_bytes
-    pairs = zip(call.reads, reads, strict=True)
-    halos = tuple((number, *halo) for read, number in pairs if number is not None and (halo := _halo(call, read)))
-    tiles = call.batch > 0 and (call.grain == TILED or any(read.reach for read in call.reads)), halos
-    return Node(inputs, outputs, call.batch, _most(call, microbatch), *traits, None, call, reads, made, *tiles)
+    most, is_tiled, reaches = cut
+    halos = tuple([(number, *halo) for read, halo in reaches if (number := reads[read]) is not None]) if reaches else ()
+    return Node(inputs, outputs, call.batch, most, *traits, None, call, reads, made, is_tiled, halos)
+
+
+def _cut_of(call: Call, microbatch: int | None) -> _Cut:
+    halos = [(which, halo) for which, read in enumerate(call.reads) if (halo := _halo(call, read))]
+    is_tiled = call.batch > 0 and (call.grain == TILED or any(read.reach for read in call.reads))
+    return _Cut(_most(call, microbatch), is_tiled, halos)
 
 
 def _halo(call: Call, read: Read) -> tuple[float, float] | None:
