@@ -219,7 +219,9 @@ def _summed(call: Call) -> list[int]:
 
 
 def _can_add(call: Call) -> bool:
-    """A product refuses a 32-bit result if it has been told to add in 16."""
+    """A product refuses a 32-bit result if it has been told to add in 16. With odd rows in that, it is slow."""
+    if call.target is products.mm and products.has_odd_rows(call.made[0].layout.view.strides):
+        return False
     dtype, device = call.reads[0].view.dtype, call.reads[0].device
     return not (dtype is torch.float16 and flags.adds_in_float16(call.flags)) and products.can_add(dtype, device)
 

@@ -24,6 +24,7 @@ from wholebatch._exact.graph.layout import (
 from wholebatch._exact.rules import costs, tiles
 from wholebatch._exact.rules.operators import Operator
 from wholebatch._exact.rules.step import never_split
+from wholebatch._kernels import products
 from wholebatch._torch import dispatch, flags
 
 _TAKE_HOST_TENSORS = ("index", "index_put")
@@ -257,6 +258,11 @@ def _cost(
     cost = costs.cost_of(operator.name, operator.cheap, arguments, step.results, step.device, split)
     if step.skips and operator.name.endswith("backward"):  # it runs the forward again
         cost = cost._replace(workspace=cost.workspace + 2 * step.results[0].nbytes)
+    if step.target in (products.mm, products.addmm):
+        copies = products.copied(*shaped[-2:], step.out)
+        parted = sum(x.nbytes for x in copies if any(x is other for other in split))
+        whole = sum(x.nbytes for x in copies) - parted
+        cost = cost._replace(workspace=cost.workspace + parted, fixed=cost.fixed + whole, is_extra=True)
     if step.reaches:
         read = sum(like.nbytes for is_split, like in inputs if is_split)
         workspace, fixed = costs.tile_workspace(operator.name, cost, arguments, read, split, step.device.type == "cpu")

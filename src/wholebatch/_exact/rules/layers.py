@@ -10,7 +10,7 @@ from torch import Tensor
 from wholebatch._exact.graph.calls import Summed
 from wholebatch._exact.graph.layout import Split
 from wholebatch._exact.rules.step import UNUSED, Mixes, Placement, Rule, Step, apart, batch_first, never_split, rule
-from wholebatch._kernels import dense
+from wholebatch._kernels import dense, products
 from wholebatch._torch.dispatch import convolution_format
 
 
@@ -175,6 +175,11 @@ def _batch_norm(step: Step) -> list[Placement]:
 def _matrix_product(step: Step) -> Placement:
     *added, (left_at, left), (right_at, right) = step.tensors()
     stacked = left.ndim == 3
+    is_plain = step.name == "mm" or (
+        step.name == "addmm" and len(step.arguments) == 3 and added[0][1].shape == right.shape[1:]
+    )
+    if is_plain and step.device.type == "cuda" and products.copied(left.tensor, right.tensor, step.out):
+        step.target = products.addmm if added else products.mm
     inner = left.split if left.split and left.split.axis == left.ndim - 1 else None
     if stacked and any(value.split and value.split.axis == 0 for value in (left, right)):
         split = batch_first(step, left_at[0], right_at[0])
