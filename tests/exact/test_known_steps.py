@@ -24,7 +24,9 @@ from wholebatch._exact.record import notes
 from wholebatch._exact.record.steps.known import MISS, History
 from wholebatch._exact.record.steps.replay import StepReplay
 from wholebatch._exact.run import ahead
+from wholebatch._exact.run.runner import Runner
 from wholebatch._kernels import backends
+from wholebatch._torch import storage
 
 
 @pytest.fixture
@@ -324,6 +326,38 @@ def test_a_replay_keeps_neither_its_tensors_nor_the_model_alive(counts):
     gc.collect()
     assert counts["ends"]
     assert not any(reference() is not None for reference in references)
+
+
+def test_the_whole_step_is_launched_before_autograd_goes_through_its_nodes(counts, monkeypatch):
+    events, run, finish = [], Runner.run, StepReplay.finish
+    monkeypatch.setattr(Runner, "run", lambda *args: (events.append("some" if args[1:] else "all"), run(*args)))
+    monkeypatch.setattr(StepReplay, "finish", lambda replay: (events.append("last node"), finish(replay)))
+    compare(each_step, Small(), steps(plain, 8), microbatch=2, memory="1GiB")
+    assert counts["ends"]
+    assert [x for x in itertools.pairwise(events) if x[1] == "last node"] == [("all", "last node")] * counts["ends"]
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_weight_is_cast_straight_into_the_place_that_was_kept_for_it(memory_format, device, counts, monkeypatch):
+    monkeypatch.setattr(ahead, "SMALL", 200)  # bytes: only the convolutions' casts are larger
+    monkeypatch.setattr(ahead, "_MOVED", 1)
+    places, place_for = [], ahead.HeadStart.place_for
+    monkeypatch.setattr(ahead.HeadStart, "place_for", lambda *args: places.append(x := place_for(*args)) or x)
+    monkeypatch.setattr(storage, "move", None)
+    layers = (layer for _ in range(4) for layer in (nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.Tanh()))
+    model, x = nn.Sequential(*layers).to(device, memory_format=memory_format), data(6, 4, 5, 5).float().to(device)
+    found = []
+    for _ in range(7):
+        model.zero_grad()
+        with wb.exact(model, 2, memory="1GiB"):
+            with torch.autocast(device.type, torch.bfloat16):
+                loss = model(x).float().sin().sum()
+            loss.backward()
+        found.append([loss.detach(), *(p.grad for p in model.parameters())])
+        kept, places[:] = sum(place is not None for place in places), []
+    torch.testing.assert_close(found[-1], found[0], rtol=0, atol=0)
+    assert counts["ends"]
+    assert kept >= 2
 
 
 def test_an_operator_that_raises_leaves_the_step_as_it_was(counts):

@@ -3,7 +3,7 @@
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from datetime import timedelta
 from types import FrameType
 from typing import Any, TypeVar, cast
@@ -254,7 +254,7 @@ def _looks_in_its_tables(kind: Any) -> bool:
 
 def tensors_of_a_layer(layer: _BatchNorm) -> tuple[Any, ...]:
     """Its weight, bias and three buffers. As attributes, each is found only after a failure and a Python call."""
-    own, kind = vars(layer), type(layer)
+    own, kind = vars(layer), cast(Hashable, type(layer))
     if _looks_in_its_tables(kind) and own.keys().isdisjoint(_MEMBERS):
         try:
             return (*_affine(own["_parameters"]), *_running(own["_buffers"]))

@@ -259,7 +259,7 @@ def _cost(
     if step.skips and operator.name.endswith("backward"):  # it runs the forward again
         cost = cost._replace(workspace=cost.workspace + 2 * step.results[0].nbytes)
     if step.target in (products.mm, products.addmm):
-        copies = products.copied(*shaped[-2:], step.out)
+        copies = products.copied(shaped[-2], shaped[-1], step.out)
         parted = sum(x.nbytes for x in copies if any(x is other for other in split))
         whole = sum(x.nbytes for x in copies) - parted
         cost = cost._replace(workspace=cost.workspace + parted, fixed=cost.fixed + whole, is_extra=True)

@@ -34,7 +34,6 @@ from wholebatch._exact.run.values import Binding, Value
 from wholebatch._torch import internals, storage
 
 _TOKEN, _BYSTANDER = "_wholebatch_counted", "_wholebatch_bystander"
-_Unmade = nn.parameter.UninitializedTensorMixin  # a lazy module's
 _MOST_GRAPHS = 128
 _MOST_BACKWARDS = 16  # of about a MiB each
 _MOST_STEPS = 24  # of a few MiB each, once they have come three times
@@ -142,7 +141,7 @@ class Ledger:
         if not self.awaits_backward:
             graphs.step += 1
             modules = internals.modules_of(models)
-            parameters = [p for p in internals.members_of(modules, "_parameters") if not isinstance(p, _Unmade)]
+            parameters = [p for p in internals.members_of(modules, "_parameters") if not nn.parameter.is_lazy(p)]
             trained = [p for p in parameters if p.requires_grad]
             sizes = [p.numel() * p.itemsize for p in trained]
             self._reset(gradients := sum(sizes))

@@ -124,8 +124,7 @@ def _node(
             overwrites = overwrites if how.read is None or call.random else reads[how.read]
         elif how.layout.batch:  # nobody wants it, but the kernel makes it
             cost = cost._replace(workspace=cost.workspace + how.layout.nbytes)
-    inputs = tuple([number for number in reads if number is not None]) if None in reads else reads
-    outputs = tuple([number for number in made if number is not None]) if None in made else made
+    inputs, outputs = tuple([x for x in reads if x is not None]), tuple([x for x in made if x is not None])
     traits = call.cheap, backward, ran, call.ordered, cost, overwrites, call.role, weight_gradient_bytes
     most, is_tiled, reaches = cut
     halos = tuple([(number, *halo) for read, halo in reaches if (number := reads[read]) is not None]) if reaches else ()
