@@ -360,6 +360,24 @@ def test_a_weight_is_cast_straight_into_the_place_that_was_kept_for_it(memory_fo
     assert kept >= 2
 
 
+def test_a_place_that_was_kept_in_inference_mode_is_not_for_a_weight_that_trains(counts, monkeypatch):
+    monkeypatch.setattr(ahead, "SMALL", 200)
+    monkeypatch.setattr(ahead, "_MOVED", 1)
+    layers = [nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.Tanh()) for _ in range(5)]
+    model, x, found = nn.Sequential(*layers), data(6, 4, 5, 5).float(), []
+    frozen, head = model[:3].requires_grad_(False), model[3:]
+    for _ in range(6):
+        model.zero_grad()
+        with wb.exact(model, 2, memory="1GiB"):
+            with torch.autocast("cpu", torch.bfloat16):
+                with torch.inference_mode():
+                    h = frozen(x)
+                loss = head(h.clone()).float().sin().sum()
+            loss.backward()
+        found.append([p.grad for p in head.parameters()])
+    torch.testing.assert_close(found[-1], found[0], rtol=0, atol=0)
+
+
 def test_an_operator_that_raises_leaves_the_step_as_it_was(counts):
     def loss_of(m, step):
         y = m(data())

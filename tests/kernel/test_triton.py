@@ -241,6 +241,7 @@ def test_a_deferred_layer_makes_the_blank_moments_of_a_batch_at_once():
 def test_a_weight_that_is_not_the_registered_one_is_the_one_used(how):
     layer, oracle = pair(nn.BatchNorm2d(4), torch.float32, DEVICE)
     x = randn(4, 4, 2, 2)
+    layer.__class__, oracle.__class__ = (type("Own", (type(each),), {}) for each in (layer, oracle))
     layer(x), oracle(x.double())
     for each in (layer, oracle):
         if how == "pruned":
@@ -248,7 +249,7 @@ def test_a_weight_that_is_not_the_registered_one_is_the_one_used(how):
         elif how == "parametrized":
             parametrize.register_parametrization(each, "weight", nn.Softplus())
         elif how == "a property":
-            each.__class__ = type("Doubled", (type(each),), {"weight": property(lambda x: 2 * x._parameters["weight"])})
+            type(each).weight = property(lambda x: 2 * x._parameters["weight"])
         else:
             vars(each)["weight"] = 3 * each.weight
     close(layer(x), oracle(x.double()))

@@ -232,3 +232,33 @@ def test_a_lone_sweep_fills_its_budget_with_micro_batches_of_any_size():
         assert sweep.microbatch == -(-96 // counts[-1])  # they are as even as can be
     assert counts == sorted(counts, reverse=True)
     assert set(counts) - {2, 3, 6, 12, 24, 48, 96}  # which powers of two would give
+
+
+class Head(torch.nn.Linear):
+    def forward(self, x):
+        if self.is_float32:
+            return torch.mm(x, self.weight.detach().T, out_dtype=torch.float32)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("is_float32", [False, True])
+def test_an_odd_width_takes_little_longer_than_an_even_one(is_float32):
+    """Unless its result is asked for in 32 bits, which is left to PyTorch."""
+
+    def milliseconds(width):
+        model = torch.nn.Sequential(torch.nn.Linear(768, 768), Head(768, width)).to("cuda", torch.bfloat16)
+        model[1].is_float32, x = is_float32, torch.empty(8192, 768, device="cuda", dtype=torch.bfloat16)
+
+        def step():
+            with wb.exact(model, 4096, memory=8 * GIB), torch.set_grad_enabled(not is_float32):
+                loss = model(x).sum()
+                loss.item() if is_float32 else loss.backward()
+            model.zero_grad()
+
+        clock = Clock()
+        for _ in range(5):
+            clock.count(step)
+        clock.time(step)
+        return clock.projection("h100")["device_ms"]
+
+    assert (milliseconds(50257) < 2.5 * milliseconds(50256)) != is_float32

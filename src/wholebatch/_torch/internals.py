@@ -3,7 +3,7 @@
 import functools
 import operator
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from types import FrameType
 from typing import Any, TypeVar, cast
@@ -241,21 +241,27 @@ def has_backend(group: Any, device: torch.device) -> bool:
 
 
 _AFFINE, _RUNNING = ("weight", "bias"), ("running_mean", "running_var", "num_batches_tracked")
-_MEMBERS = frozenset(_AFFINE + _RUNNING)
 _affine, _running = operator.itemgetter(*_AFFINE), operator.itemgetter(*_RUNNING)
 _looked_up = operator.attrgetter(*_AFFINE, *_RUNNING)
+_MEMBERS = frozenset(_AFFINE + _RUNNING)
 
 
 @functools.lru_cache(maxsize=256)
-def _looks_in_its_tables(kind: Any) -> bool:
+def _tables_of(kind: Any) -> list[Any]:
+    return list(map(vars, kind.__mro__))
+
+
+@functools.lru_cache(maxsize=256)
+def _hides_nothing(kind: Any, names: int) -> bool:
+    """It is asked again if the number of `names` in its classes changes, as when one is given a property."""
     is_usual = (kind.__getattr__, kind.__getattribute__) == (nn.Module.__getattr__, nn.Module.__getattribute__)
     return is_usual and _MEMBERS.isdisjoint(dir(kind))
 
 
-def tensors_of_a_layer(layer: _BatchNorm) -> tuple[Any, ...]:
+def tensors_of_a_layer(layer: Any) -> tuple[Any, ...]:
     """Its weight, bias and three buffers. As attributes, each is found only after a failure and a Python call."""
-    own, kind = vars(layer), cast(Hashable, type(layer))
-    if _looks_in_its_tables(kind) and own.keys().isdisjoint(_MEMBERS):
+    own, kind = layer.__dict__, layer.__class__
+    if _hides_nothing(kind, sum(map(len, _tables_of(kind)))) and own.keys().isdisjoint(_MEMBERS):
         try:
             return (*_affine(own["_parameters"]), *_running(own["_buffers"]))
         except KeyError:

@@ -245,7 +245,7 @@ class _Places:
         direct = None if self._listed else dispatch.by_position(call.target, tuple(self._names))
         self.function = direct or functools.partial(_by_name, dispatch.direct(call.target), self._names, self._listed)
         self.numbers = [(self.of((key, None)), i) for i, key in enumerate(call.numbers) if (key, None) not in changes]
-        self.adds = call.name == "mm" and sums and _can_add(call)
+        self.adds = call.name == "mm" and len(self.arguments) == 2 and sums and _can_add(call)
         self.aligned = tuple(self.of(read.position) for read in call.reads if needs_alignment(call, read, samples))
         self.packed = tuple((self.of(x.position), order) for x in call.reads if (order := packing(call, x, samples)))
 

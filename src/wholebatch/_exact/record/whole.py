@@ -139,7 +139,8 @@ def _only_changes_dtype(weight: Tensor, args: Any, kwargs: dict[str, Any], ledge
 def _cast(ledger: Ledger, weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Straight into its place, if a head start has set one aside."""
     place = ledger.head_start and ledger.head_start.place_for(weight.numel() * dtype.itemsize, dtype)
-    if place is None:
+    if place is None or place.is_inference() != torch.is_inference_mode_enabled():
+        del place
         cast = torch.empty_like(weight, dtype=dtype)
     else:
         cast = storage.restrider_on(ledger.device)(place, tuple(weight.shape), weight.stride(), 0)

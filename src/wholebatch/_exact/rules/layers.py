@@ -175,9 +175,8 @@ def _batch_norm(step: Step) -> list[Placement]:
 def _matrix_product(step: Step) -> Placement:
     *added, (left_at, left), (right_at, right) = step.tensors()
     stacked = left.ndim == 3
-    is_plain = step.name == "mm" or (
-        step.name == "addmm" and len(step.arguments) == 3 and added[0][1].shape == right.shape[1:]
-    )
+    has_a_bias = step.name == "addmm" and added[0][1].shape == right.shape[1:]
+    is_plain = (step.name == "mm" or has_a_bias) and len(step.arguments) == 2 + len(added)  # with no `out_dtype`, say
     if is_plain and step.device.type == "cuda" and products.copied(left.tensor, right.tensor, step.out):
         step.target = products.addmm if added else products.mm
     inner = left.split if left.split and left.split.axis == left.ndim - 1 else None
