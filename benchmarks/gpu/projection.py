@@ -4,8 +4,10 @@ Each step has a process of its own. Compiled code and Liger are left out, since 
 """
 
 import argparse
+import math
 import statistics
 from contextlib import suppress
+from unittest import mock
 
 import torch
 
@@ -17,6 +19,7 @@ from benchmarks.gpu.ways import CHECKPOINTING, MIB, STOCK
 from benchmarks.page import publish
 from benchmarks.timing import isolated, table
 from nullgpu.measure import measured
+from wholebatch._kernels import products
 from wholebatch._tools.planning import rehearsal
 from wholebatch._tools.planning.cards import card_named
 from wholebatch._tools.planning.pretence import AsOnAGpu, Untouched
@@ -32,6 +35,7 @@ def rows_of(name):
     return {way: row for way, row in rows.items() if "ms" in row and (way in by_hand or ways.divisor_of(way))}
 
 
+@mock.patch.object(products, "_LEAST", math.inf)  # the version that the H100 ran took products of odd widths whole
 def on_the_null_device(name, only=()):
     nullgpu.set_workspace("h100")
     step, rows, found = CASES[name].build(), rows_of(name), {}

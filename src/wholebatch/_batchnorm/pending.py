@@ -28,7 +28,7 @@ class Opening:
 class Pending:
     def __init__(self) -> None:
         self._pieces: list[Tensor] = []
-        self._forwards = 0
+        self.count = 0  # of forwards. It is up to date once `in_window` has been asked
         self.paused = 0  # by so many blocks
         self._opening: weakref.ref[Opening] | None = None
         self._target: Tensor | None = None  # the running mean that the open window is pooling for
@@ -46,7 +46,7 @@ class Pending:
             opening.check()
         if opening is None or not opening.is_open:
             with self.lock:
-                self._pieces, self._forwards, self._target, self._opening = [], 0, None, None
+                self._pieces, self.count, self._target, self._opening = [], 0, None, None
         return self._opening is not None
 
     def pools_for(self, mean: Tensor | None) -> bool:
@@ -71,12 +71,7 @@ class Pending:
 
     def forwards(self) -> int:
         self.in_window()
-        return self._forwards
-
-    @property
-    def has_pieces(self) -> bool:
-        """Just after `in_window` has been asked."""
-        return bool(self._pieces)
+        return self.count
 
     def pieces(self) -> list[Tensor]:
         self.in_window()
@@ -88,14 +83,14 @@ class Pending:
         Those are never stored, so Ctrl-C cannot leave them to join the next batch's.
         """
         with self.lock:
-            pieces, forwards = pile(self._pieces, moments), self._forwards + 1
+            pieces, forwards = pile(self._pieces, moments), self.count + 1
             due = due_at is not None and forwards >= due_at
-            self._pieces, self._forwards = ([], 0) if due else (pieces, forwards)
+            self._pieces, self.count = ([], 0) if due else (pieces, forwards)
         return pieces if due else []
 
     def take(self) -> list[Tensor]:
         """Hands over what is pending, and forgets it."""
         self.in_window()
         with self.lock:
-            pieces, self._pieces, self._forwards = self._pieces, [], 0
+            pieces, self._pieces, self.count = self._pieces, [], 0
         return pieces

@@ -41,7 +41,7 @@ def forward(layer: Any, x: Tensor) -> Tensor | None:
     if x.is_cuda and torch.cuda.is_current_stream_capturing():  # see `graphs`
         return None
     is_alone = settings.chunks == 1 and not in_window
-    if is_alone and pending.has_pieces:  # left by a deferred layer, to be merged with these
+    if is_alone and pending.count:  # left by a deferred layer, to be merged with these
         return None
     try:
         internals.check_rank(layer, x)

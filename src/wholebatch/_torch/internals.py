@@ -248,7 +248,7 @@ _MEMBERS = frozenset(_AFFINE + _RUNNING)
 
 @functools.lru_cache(maxsize=256)
 def _tables_of(kind: Any) -> list[Any]:
-    return list(map(vars, kind.__mro__))
+    return [vars(base) for base in kind.__mro__ if base not in nn.Module.__mro__]
 
 
 @functools.lru_cache(maxsize=256)
