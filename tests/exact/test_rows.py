@@ -22,7 +22,7 @@ from wholebatch._exact.graph.cache import graphs
 from wholebatch._exact.lower.rows import patterns
 from wholebatch._exact.run.loop import Loop
 from wholebatch._kernels import row_formula, trust
-from wholebatch._torch import dispatch
+from wholebatch._torch import schemas
 
 rows = pytest.importorskip("wholebatch._kernels.fused.rows")
 
@@ -149,11 +149,11 @@ def test_pytorchs_own_rms_norm(eps, weighted, launched):
     with torch.library._scoped_library("aten", "IMPL") as library:  # only a GPU has the fused operators
         for operator in (aten._fused_rms_norm.default, aten._fused_rms_norm_backward.default):
             library.impl(operator, decomposition_table[operator], "CPU")
-        dispatch.is_composite.cache_clear()
+        schemas.is_composite.cache_clear()
         try:
             agrees(Around(middle), tokens(), plans=lambda: kernels)
         finally:
-            dispatch.is_composite.cache_clear()
+            schemas.is_composite.cache_clear()
     assert "mean" in names(launched)
     assert "addmm" in kernels.rows
     assert not any("rms" in name for name in kernels.rows)

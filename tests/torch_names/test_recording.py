@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 
-from wholebatch._torch import dispatch, nodes, storage
+from wholebatch._torch import dispatch, nodes, schemas, storage
 
 aten = torch.ops.aten
 
@@ -68,13 +68,13 @@ def test_an_alias_stays_with_the_memory():
 
 
 def test_schemas():
-    add = dispatch.schema_of(aten.add_.Tensor)
+    add = schemas.schema_of(aten.add_.Tensor)
     assert add[:5] == ("add", ("self", "other", "alpha"), {"alpha": 1}, ("self",), {"self", "other", "alpha"})
-    views = [dispatch.schema_of(op).is_view for op in (aten.t.default, aten.t_.default, aten.resize_.default)]
+    views = [schemas.schema_of(op).is_view for op in (aten.t.default, aten.t_.default, aten.resize_.default)]
     assert views == [True, True, False]
-    assert dispatch.schema_of(aten.add.out).has_out
-    assert dispatch.is_pointwise(aten.relu_.default, "relu")
-    assert [dispatch.is_composite(op, "cpu") for op in (aten.linear.default, aten.addmm.default)] == [True, False]
+    assert schemas.schema_of(aten.add.out).has_out
+    assert schemas.is_pointwise(aten.relu_.default, "relu")
+    assert [schemas.is_composite(op, "cpu") for op in (aten.linear.default, aten.addmm.default)] == [True, False]
 
 
 def test_kernels_only_is_below_autograd_and_autocast():
@@ -126,5 +126,5 @@ def test_the_address_to_read_is_the_tensors():
 def test_onednn_convolves_float32_and_not_float64():
     options = [[1, 1], [0, 0], [1, 1], False, [0, 0], 1]
     weights = [torch.empty(8, 8, 3, 3, dtype=dtype) for dtype in (torch.float32, torch.float64)]
-    found = [dispatch.convolves_by_onednn((4, 8, 32, 32), weight, options) for weight in weights]
+    found = [schemas.convolves_by_onednn((4, 8, 32, 32), weight, options) for weight in weights]
     assert found == [torch.backends.mkldnn.is_available(), False]

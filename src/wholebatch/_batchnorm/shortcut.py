@@ -56,7 +56,7 @@ def forward(layer: Any, x: Tensor) -> Tensor | None:
         with pending.lock:
             if is_alone:
                 call.update(moments, layer.momentum)
-            elif due := pending.add(moments, None if in_window else settings.chunks):
+            elif due := tracker.add(moments):
                 call.update(merge_pieces(due), layer.momentum)
     return y  # type: ignore[no-any-return]
 

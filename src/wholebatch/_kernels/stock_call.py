@@ -46,27 +46,26 @@ class StockCall:
         self._buffers = tensors[3:] if INTERPRETED else self.places
         self._width, self._count = width, float(x.numel() // width)
         self._programs, self._empty = -(-3 * width // triton_statistics.BLANKED), storage.allocator_on(x.device)
-        self._device, self._blanks = x.device.index, dict[int, Iterator[Tensor]]()  # by the stream that has made them
+        self._device, self._left = x.device.index, dict[int, Iterator[Tensor]]()  # blanks, by the stream that made them
 
-    def _blank(self, coming: int) -> Tensor:
-        """One launch makes those for so many forwards."""
-        width, stream = self._width, 0 if INTERPRETED else cuda.raw_stream(self._device)
-        if (left := self._blanks.get(stream)) and (moments := next(left, None)) is not None:
+    def _blanks(self, count: int) -> Tensor:
+        """So many blank moments, one below another, in one launch."""
+        blanks = self._empty((3 * count, self._width), (self._width, 1), torch.float32)
+        self._blanker(self._programs, count, _address(blanks), self._count, self._width)
+        return blanks
+
+    def _one_of(self, coming: int) -> Tensor:
+        stream = 0 if INTERPRETED else cuda.raw_stream(self._device)
+        if (left := self._left.get(stream)) and (moments := next(left, None)) is not None:
             return moments
-        blanks = self._empty((coming, 3, width), (3 * width, width, 1), torch.float32)
-        self._blanker(self._programs, coming, _address(blanks), self._count, width)
-        moments, *others = blanks.unbind()
-        self._blanks = {stream: iter(others)}
+        moments, *others = self._blanks(coming).chunk(coming)
+        self._left = {stream: iter(others)}
         return moments
 
     def normalised(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, coming: int) -> tuple[Tensor, Tensor]:
         """With stock's autograd node, and the moments. So many forwards, this one among them, are `coming`."""
         width, view = self._width, storage.reinterpreted
-        if coming == 1:
-            moments = self._empty((3, width), (width, 1), torch.float32)
-            self._blanker(self._programs, 1, _address(moments), self._count, width)
-        else:
-            moments = self._blank(coming)
+        moments = self._blanks(1) if coming == 1 else self._one_of(coming)
         mean, variance = view(moments, (width,), (1,), width), view(moments, (width,), (1,), 2 * width)
         return torch.batch_norm(x, weight, bias, mean, variance, True, 1.0, eps, internals.uses_cudnn()), moments
 

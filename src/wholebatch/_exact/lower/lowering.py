@@ -12,8 +12,9 @@ from wholebatch._exact.graph.cache import kept_with_its_graph
 from wholebatch._exact.graph.calls import Summed
 from wholebatch._exact.graph.nodes import Graph
 from wholebatch._exact.lower import program as ir
+from wholebatch._exact.lower.alike import Alike
 from wholebatch._exact.lower.fusion import Fuser
-from wholebatch._exact.lower.lines import Alike, Lines
+from wholebatch._exact.lower.lines import Lines
 from wholebatch._exact.lower.operands import call_of
 from wholebatch._exact.lower.tiles import TileLines
 from wholebatch._exact.plan import addresses

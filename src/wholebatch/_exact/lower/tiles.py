@@ -8,9 +8,10 @@ from wholebatch._exact.graph.calls import JOIN
 from wholebatch._exact.graph.layout import Layout, Region
 from wholebatch._exact.graph.nodes import Graph
 from wholebatch._exact.lower import program as ir
+from wholebatch._exact.lower.alike import Alike
 from wholebatch._exact.lower.extents import Extents, extents_of, halo_flops, reads_of, rows_read
 from wholebatch._exact.lower.fusion import Group
-from wholebatch._exact.lower.lines import Alike, Lines
+from wholebatch._exact.lower.lines import Lines
 from wholebatch._exact.lower.operands import call_of, is_part, read_view, whole
 from wholebatch._exact.plan.plans import Sweep
 

@@ -114,7 +114,8 @@ def like(x: Any) -> Like | None:
     """None unless it is an ordinary tensor with memory."""
     if type(x) not in PLAIN or x.layout is not torch.strided or x.is_nested or mark_of(x) is not None:
         return None
-    return None if x.is_conj() or x.is_neg() else (View(x.shape, x.stride(), 0, x.dtype), x.device)
+    view = View(x.shape, x.stride(), 0, x.dtype)
+    return None if x.is_conj() or x.is_neg() else (view, x.device)
 
 
 def _filled(item: Any, registers: Sequence[Any]) -> Any:

@@ -46,7 +46,7 @@ from wholebatch._exact.record.scope import Scope
 from wholebatch._exact.record.steps.known import MISS
 from wholebatch._exact.record.trace import UNSEEN_VIEWS, constants, gives_a_history, makes_a_node
 from wholebatch._exact.rules.operators import Operator, known, operator_of
-from wholebatch._torch import dispatch, internals, nodes
+from wholebatch._torch import dispatch, internals, nodes, schemas
 
 _EXPANSIONS = (
     attention.EXPANSIONS
@@ -181,7 +181,7 @@ class Recorder(Recording):
                 return self._view(operator, args, kwargs, [mark])
         given = (*args, *kwargs.values()) if kwargs else args
         tensors = tensors_in(given) if operator.takes_lists else list(filter(_is_tensor, given))
-        if operator.composite and dispatch.is_composite(func, tensors[0].device.type if tensors else "cpu"):
+        if operator.composite and schemas.is_composite(func, tensors[0].device.type if tensors else "cpu"):
             return dispatch.decompose(self, func, args, kwargs)
         marks = marks_of(tensors)
         in_backward = nodes.task() != self.task

@@ -114,7 +114,8 @@ class Snapshots:
         It is `saved` if autograd holds it for this operator's backward.
         """
         ledger = scope.ledger
-        if ledger.adopt(tensor) and lazily and (copy := storage.lazy_copy(tensor)) is not None:
+        ledger.adopt(tensor)
+        if lazily and ledger.is_counted(tensor) and (copy := storage.lazy_copy(tensor)) is not None:
             ledger.count_shared(tensor, copy)  # the step made it, as autocast makes a weight's cast
             return copy
         memory, is_a_weight = storage.storage_of(tensor), _is_a_weight(tensor)

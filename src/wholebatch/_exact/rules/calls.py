@@ -25,7 +25,7 @@ from wholebatch._exact.rules import costs, tiles
 from wholebatch._exact.rules.operators import Operator
 from wholebatch._exact.rules.step import never_split
 from wholebatch._kernels import products
-from wholebatch._torch import dispatch, flags
+from wholebatch._torch import flags, schemas
 
 _TAKE_HOST_TENSORS = ("index", "index_put")
 _SHIFTS = "crop", "slice_backward"  # the rules for tiles that serve one sequence too
@@ -320,7 +320,7 @@ def _place(request: Request, step: rules.Step) -> list[Any]:
 
 def _require_no_rule(operator: Operator, step: rules.Step) -> None:
     """With several results, or a layer's, only the rule knows how the real kernel differs from the meta kernel."""
-    is_plain = not step.batch and (operator.rule is never_split or not dispatch.is_operator(operator.target))
+    is_plain = not step.batch and (operator.rule is never_split or not schemas.is_operator(operator.target))
     if operator.random or "convolution" in operator.name or (len(step.results) > 1 and not is_plain):
         raise rules.Mixes
     is_for_a_sum = not step.batch and operator.name.startswith("new_")

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from wholebatch._exact.graph.calls import BLIND, DROPOUT_MASK, MOMENTS, NEAREST, NORMALISE, PASSES, RESULT, Cost
 from wholebatch._exact.rules import slowness
-from wholebatch._torch import allocator, dispatch
+from wholebatch._torch import allocator, schemas
 
 _LEFT = {"mm": "self", "bmm": "self", "addmm": "mat1", "baddbmm": "batch1", "mv": "self", "addmv": "mat"}
 _CONVOLUTIONS = ("convolution", "_convolution", "convolution_backward")
@@ -184,14 +184,14 @@ def _convolution_on_cpu(arguments: Mapping[str, Any], y: Tensor) -> tuple[int, i
     window = math.prod(weight.shape[2:])
     columns = (x if transposed else y).nbytes // (x if transposed else y).shape[1] * weight.shape[1] * window
     columns *= window > 1 or strided or any(arguments["padding"])
-    if not dispatch.convolves_by_onednn(x.shape, weight, options):
+    if not schemas.convolves_by_onednn(x.shape, weight, options):
         joined = max(x.nbytes, y.nbytes) * (groups > 1)
         if transposed or max(arguments["dilation"]) > 1:  # these take a sample at a time
             return max(joined, y.nbytes * (not backward)), columns // batch, 0
         return max(columns, joined, x.nbytes * backward), 0, 0
     if max(arguments["padding"]) > _WIDEST_PADDING:
         return (x.nbytes + y.nbytes) * backward, columns // batch + weight.nbytes, 0
-    alone = 0 if dispatch.convolves_by_onednn((1, *x.shape[1:]), weight, options) else columns // batch
+    alone = 0 if schemas.convolves_by_onednn((1, *x.shape[1:]), weight, options) else columns // batch
     if x.dim() > 3 and not (x.is_contiguous() and weight.is_contiguous()) and _is_dense(x):
         return 0, weight.nbytes * (1 + backward), alone
     # oneDNN copies each tensor to its own blocked layout, and each result back.

@@ -11,7 +11,7 @@ from wholebatch._exact.graph.calls import Summed
 from wholebatch._exact.graph.layout import Split
 from wholebatch._exact.rules.step import UNUSED, Mixes, Placement, Rule, Step, apart, batch_first, never_split, rule
 from wholebatch._kernels import dense, products
-from wholebatch._torch.dispatch import convolution_format
+from wholebatch._torch.schemas import convolution_format
 
 
 def _trailing(count: int) -> Rule:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from wholebatch._exact import rules
 from wholebatch._exact.rules import costs
-from wholebatch._torch import dispatch
+from wholebatch._torch import schemas
 
 _CHEAP = {"cat", "stack", "constant_pad_nd", "_to_copy", *rules.making.NAMES}
 
@@ -76,7 +76,7 @@ known: dict[int, Operator] = {}  # by the function's id, which is quicker to has
 
 def operator_of(function: Any) -> Operator | None:
     found = known.get(id(function))
-    if found is None and dispatch.is_operator(function):
+    if found is None and schemas.is_operator(function):
         found = known[id(function)] = _describe(function)
     return found
 
@@ -88,8 +88,8 @@ def known_operator(function: Any) -> Operator:
 
 
 def _describe(function: Any) -> Operator:
-    schema = dispatch.schema_of(function)
-    name, pointwise = schema.name, dispatch.is_pointwise(function, schema.name)
+    schema = schemas.schema_of(function)
+    name, pointwise = schema.name, schemas.is_pointwise(function, schema.name)
     rule = rules.RULES.get(name, rules.pointwise if pointwise else None)
     random = torch.Tag.nondeterministic_seeded in function.tags and name not in rules.attention.NAMES
     takes_generator = "generator" in schema.arguments or name in ("native_dropout", "rand_like", "randn_like")
@@ -108,10 +108,10 @@ def _describe(function: Any) -> Operator:
         cheap=cheap,
         random=random,
         is_view=schema.is_view,
-        is_a_plain_view=schema.is_view and schema.tensors == 1 and not dispatch.is_composite(function, None),
+        is_a_plain_view=schema.is_view and schema.tensors == 1 and not schemas.is_composite(function, None),
         communicates=function.namespace in ("c10d", "_c10d_functional"),
         resizes=schema.has_out or name in ("resize", "resize_as", "set"),
-        composite=dispatch.is_composite(function, None),
+        composite=schemas.is_composite(function, None),
         takes_lists=schema.takes_lists,
         is_multi_tensor=name.startswith("_foreach_"),
         is_compute_bound=costs.is_compute_bound(name),

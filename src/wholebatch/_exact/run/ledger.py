@@ -280,11 +280,10 @@ class Ledger:
         """It was made during the step, from nothing of the step's: the loss's targets, or else the next batch."""
         setattr(storage.storage_of(tensor), _BYSTANDER, self._step)
 
-    def adopt(self, tensor: Tensor) -> bool:
-        """The step has read it. Returns whether it `is_counted`."""
-        if getattr(memory := storage.storage_of(tensor), _BYSTANDER, None) is self._step:
+    def adopt(self, tensor: Tensor) -> None:
+        """The step has read it."""
+        if getattr(storage.storage_of(tensor), _BYSTANDER, None) is self._step:
             self.count(tensor, False)
-        return (token := getattr(memory, _TOKEN, None)) is not None and token in self.unsplit
 
     def count_shared(self, source: Tensor, copy: Tensor) -> None:
         """A lazy copy keeps the memory of `source` counted."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections import deque
 from contextlib import suppress
-from operator import attrgetter
 from typing import NamedTuple
 
 from torch import Tensor
@@ -17,8 +16,6 @@ from wholebatch._exact.lower.program import Load, Program
 from wholebatch._exact.plan.plans import Plan, Sweep, most_offloaded
 from wholebatch._exact.run.microbatches import Microbatches
 from wholebatch._exact.run.offload import Copy, Offloader
-
-_offloads, _batch = attrgetter("offloads"), attrgetter("batch")
 
 
 class _Fetch(NamedTuple):
@@ -55,7 +52,9 @@ class Transfers:
             if type(load) is Load and load.fetches
         }
         self._wanted = deque(self._regions)
-        self.are_planned = bool(self._wanted or plan.offloads or offloaded) or any(map(_offloads, plan.sweeps))
+        self.are_planned = bool(self._wanted or plan.offloads or offloaded) or any(
+            sweep.offloads for sweep in plan.sweeps
+        )
 
     def reserve(self, plan: Plan, offloader: Offloader) -> None:
         stages: list[Plan | Sweep] = [plan, *plan.sweeps]
@@ -110,7 +109,8 @@ class Transfers:
     def _fetch_ahead(self) -> None:
         while self._wanted:
             fetch = self._wanted[0]
-            if any(map(_batch, (until := self._sweeps[self._index : fetch.sweep + 1])[1:-1])):
+            until = self._sweeps[self._index : fetch.sweep + 1]
+            if any(sweep.batch for sweep in until[1:-1]):
                 return
             (batch, start, stop), source = self._regions[fetch][0], self._source(fetch)
             nbytes = self._layouts[fetch.number].nbytes // batch * (stop - start)

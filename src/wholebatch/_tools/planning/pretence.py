@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from wholebatch._torch import dispatch
+from wholebatch._torch import dispatch, schemas
 from wholebatch._torch.trees import map_tensors, tensors_of
 
 _LARGE = 2**18  # numbers. Masks and indices, whose values a model may look at, are smaller or are no floats
@@ -30,7 +30,7 @@ class Untouched(dispatch.Observer):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, given = kwargs or {}, tensors_of((args, kwargs))
         large = any(x.numel() >= _LARGE and x.is_floating_point() and x.is_cpu for x in given)
-        if not large or (schema := dispatch.schema_of(func)).is_view or schema.has_out or schema.name == "_lazy_clone":
+        if not large or (schema := schemas.schema_of(func)).is_view or schema.has_out or schema.name == "_lazy_clone":
             return func(*args, **kwargs)
         if schema.written == ("self",) and torch.Tag.inplace_view not in func.tags:
             return args[0] if args else kwargs["self"]

@@ -81,7 +81,7 @@ class StepReplay(Replayed):
             self.pending.launch(start)
 
     def _make_lazy_tensors(self) -> None:
-        """In one loop that takes a third of the time, since little of it would stay in the caches between operators."""
+        """In one loop, since little of this code would stay in the processor's caches between operators."""
         made: list[Tensor] = []
         for base, arguments in self._known.lazy_tensors:
             if base is None:

@@ -39,7 +39,7 @@ class Tile(NamedTuple):
 
     def spanned(self, key: str, x: Tensor, fill: Any = 0) -> Tensor:
         """Exactly the rows of that argument's span."""
-        return framed(x, self.axis, self.firsts[key, None], *self.spans[key, None], fill)
+        return framed(x, self.axis, self.first(key), *self.spans[key, None], fill)
 
 
 def row_axis(shape: Sequence[int]) -> int:
